@@ -1,0 +1,32 @@
+"""A candidate's failure becomes a verdict. Any other failure is an error that names its cause and the fix."""
+
+from typing import Literal
+
+FailedStatus = Literal["incorrect", "rejected", "no_code", "compile_error", "crashed", "timeout"]
+
+
+class FusewrightError(Exception):
+    exit_code = 3
+
+
+class UsageError(FusewrightError):
+    """Bad arguments, settings or files."""
+
+    exit_code = 2
+
+
+class ProblemError(UsageError):
+    """The problem does not load, run or fit, or cannot be verified."""
+
+
+class MachineError(FusewrightError):
+    """The machine lacks something, or the evaluator itself failed."""
+
+
+class Failure(Exception):
+    """Ends a candidate's evaluation. It never leaves the evaluator, which turns it into a verdict."""
+
+    def __init__(self, status: FailedStatus, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.reason = reason

@@ -1,0 +1,1 @@
+"""The side that holds the reference, the seeds, the expected values and the comparison."""

@@ -1,0 +1,83 @@
+"""Counts a reference's work, on real tensors or on tensors that take no memory."""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from evaluator.errors import ProblemError
+from evaluator.facts import Cost, Estimate
+from evaluator.problem import Problem
+from evaluator.runtime import policy
+from evaluator.runtime.loading import blame_problem, load_problem
+from evaluator.runtime.messages import named_weights
+from evaluator.settings import Settings
+
+_SUMMING = ("sum", "mean", "var", "std", "norm", "loss", "dot", "avg_pool", "mv")
+_SUMMING_ALONG = ("cumsum", "cumprod", "logcumsumexp", "_softmax", "_log_softmax")
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm")
+
+
+def size_of(value: Any) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(value))
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+
+
+class Meter(TorchDispatchMode):
+    def __init__(self, cost: Cost) -> None:
+        super().__init__()
+        self.cost = cost
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func.is_view:
+            return result
+        cost, name = self.cost, func.overloadpacket.__name__
+        moved = size_of((args, kwargs, result))
+        cost.traffic_bytes += moved
+        cost.peak_bytes = max(cost.peak_bytes, moved)
+        cost.longest_sum = max(cost.longest_sum, _sum_length(name, args, result))
+        if name == "convolution":
+            cost.convolution_flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+        elif name == "_cudnn_rnn":  # cuDNN's TF32 setting covers it; each weight is used once a token
+            cost.convolution_flops += 2 * math.prod(args[0].shape[:-1]) * sum(weight.numel() for weight in args[1])
+        elif name.startswith("_scaled_dot_product"):
+            cost.product_flops += 2 * (args[0].numel() + result[0].numel()) * args[1].shape[-2]
+        elif name in _PRODUCTS:
+            cost.product_flops += 2 * _tensors(args)[-2].numel() * result.shape[-1]
+        return result
+
+
+def _sum_length(name: str, args: Any, result: Any) -> int:
+    if name in _PRODUCTS:
+        return _tensors(args)[-2].shape[-1]
+    if name == "convolution":
+        return args[1].numel() // result.shape[1]
+    if name in _SUMMING_ALONG:
+        return args[0].shape[args[1]] if args[0].ndim else 1
+    if any(part in name for part in _SUMMING) and (sizes := [t.numel() for t in _tensors(result) if t.numel()]):
+        return max(tensor.numel() for tensor in _tensors(args)) // min(sizes)
+    return 1
+
+
+def estimate(problem: Problem, settings: Settings) -> Estimate:
+    cost, settings = Cost(), settings.model_copy(update={"device": "meta"})
+    try:
+        with torch.device("meta"), torch.no_grad(), blame_problem(problem, "does not run"):
+            module = load_problem(problem)
+            inputs = tree_map_only(torch.Tensor, lambda tensor: policy.cast(tensor, settings), module.get_inputs())
+            cost.input_bytes = size_of(inputs)
+            model = policy.construct(module.Model, module.get_init_inputs(), 0, settings)
+            cost.weight_bytes = size_of(named_weights(model))
+            with Meter(cost):
+                cost.output_bytes = size_of(model(*inputs))
+    except ProblemError as error:
+        return Estimate(cost=cost, error=str(error))
+    return Estimate(cost=cost)

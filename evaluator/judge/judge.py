@@ -1,0 +1,215 @@
+"""Judges candidates for one problem under one set of settings."""
+
+import socket
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from evaluator.errors import Failure, FusewrightError, ProblemError
+from evaluator.facts import Description, Machine, TensorInfo
+from evaluator.judge import sanitizer
+from evaluator.judge.checks import StrictChecks, verify_as_kernelbench
+from evaluator.judge.contender import Contender, Stage
+from evaluator.judge.cost import estimate
+from evaluator.judge.rates import floors
+from evaluator.judge.reference import Inputs, Reference
+from evaluator.judge.timing import Race, Stopwatch
+from evaluator.judge.trials import Trial, Trials, new_seed
+from evaluator.limits import GIB, LOG_BYTES
+from evaluator.problem import Problem
+from evaluator.process.candidate import CandidateWorker
+from evaluator.process.spawner import Spawner
+from evaluator.process.worker import Worker
+from evaluator.runtime import policy
+from evaluator.runtime.device import open_device
+from evaluator.runtime.messages import WeightInfo
+from evaluator.runtime.tensors import info
+from evaluator.settings import Settings
+from evaluator.verdict import KernelTime, Verdict
+
+_KERNELS_LISTED = 8
+
+
+class Judge:
+    def __init__(
+        self, requests: int, private: list[Path], problem: Problem, settings: Settings, machine: Machine
+    ) -> None:
+        self._spawner = Spawner(private, socket.socket(fileno=requests))
+        self._problem, self._settings, self._machine = problem, settings, machine
+        self._device = open_device(settings.device)
+        self._lost_baselines: dict[str, str] = {}
+        policy.apply_policy(settings)
+        self._check_memory()
+        with self._device.hold(exclusive=False):
+            self._reference = Reference(problem, settings)
+            self._device.release_memory()
+        if not self._reference.repeats:
+            raise ProblemError(
+                f"Problem {problem.name} is unverifiable: two calls with the same inputs and seed give different "
+                "outputs. Pass any state to forward() as an input."
+            )
+
+    def describe(self) -> Description:
+        return self._description
+
+    def judge(self, source: str, folder: Path) -> Verdict:
+        try:
+            with CandidateWorker(self._spawner, source, folder, self._settings, self._machine) as worker:
+                return self._judge(worker)
+        except Failure as failure:
+            return Verdict.failed(failure)
+        except torch.OutOfMemoryError:
+            raise ProblemError(
+                f"Judging problem {self._problem.name} ran out of memory. Make it smaller with --set."
+            ) from None
+        finally:
+            self._device.release_memory()
+
+    def memcheck(self, source: str, folder: Path, verdict: Verdict) -> Verdict:
+        if not self._settings.on_gpu or "compute-sanitizer" not in self._machine.versions:
+            return verdict
+        outcome, log = "passed", ""
+        try:
+            with (
+                CandidateWorker(
+                    self._spawner, source, folder, self._settings, self._machine, sanitizer.COMMAND
+                ) as worker,
+                self._device.hold(exclusive=False),
+            ):
+                try:
+                    Contender(worker, self._stage).call(self._reference.draw(new_seed()), new_seed())
+                finally:
+                    log = worker.log_tail(LOG_BYTES)
+        except (Failure, FusewrightError) as error:  # unless the log says otherwise, the tool is at fault
+            outcome = f"could not run: {' '.join(str(error).split())[:300]}"
+        if found := sanitizer.findings(log):
+            return Verdict.failed(Failure("crashed", f"compute-sanitizer found a bad memory access:\n{found}"))
+        return verdict.model_copy(update={"memcheck": outcome})
+
+    @cached_property
+    def _description(self) -> Description:
+        reference = self._reference
+        with self._device.hold(exclusive=True):
+            memory_floor, compute_floor = floors(reference.cost, self._device, self._settings)
+            self._device.release_memory()
+        return Description(
+            init_arguments=[str(info(a)) if isinstance(a, torch.Tensor) else repr(a) for a in reference.init_arguments],
+            inputs=[leaf if isinstance(leaf, TensorInfo) else repr(leaf) for leaf in tree_leaves(reference.example)],
+            outputs=reference.outputs,
+            weights={name: info(weight) for name, weight in reference.initial.items()},
+            cost=reference.cost,
+            memory_floor_ms=memory_floor,
+            compute_floor_ms=compute_floor,
+        )
+
+    @cached_property
+    def _stage(self) -> Stage:
+        return Stage(self._reference, self._device)
+
+    @cached_property
+    def _checks(self) -> StrictChecks:
+        return StrictChecks(self._stage, Trials(self._reference, room=GIB))
+
+    @cached_property
+    def _baselines(self) -> Contender:
+        worker = Worker(self._spawner)
+        worker.start("evaluator.contender.runner:BaselineRunner", settings=self._settings, problem=self._problem)
+        baselines = Contender(worker, self._stage)
+        for name in self._settings.baselines:
+            if name != "eager":
+                try:
+                    baselines.tell("add_compiled", name=name)
+                    baselines.call(self._reference.draw(0), 0, variant=name)
+                except FusewrightError as error:
+                    lines = [line for line in str(error).splitlines() if "Error" in line or "Compiler" in line]
+                    self._lost_baselines[name] = f"torch.compile failed: {(lines or [str(error)])[-1][:300]}"
+        return baselines
+
+    def _judge(self, worker: CandidateWorker) -> Verdict:
+        strict = self._settings.protocol == "strict"
+        with self._device.hold(exclusive=False):
+            candidate = Contender(worker, self._stage)
+            results = self._checks.verify(candidate) if strict else verify_as_kernelbench(self._stage, candidate)
+            if strict:
+                self._baselines.write(self._checks.trials.changed)
+                candidate.write(self._checks.trials.changed)
+            self._baselines.tell("release_memory")
+            self._device.release_memory()
+        with self._device.hold(exclusive=True):
+            race = self._race(candidate, worker)
+        with self._device.hold(exclusive=False):
+            labels = self._labels(candidate, race)
+            flags = candidate.ask("changed_flags", dict[str, str])
+            kernels = self._profile(candidate)
+            if strict:  # last, because the fences can leave torch.compile and CUDA graphs in another state
+                candidate.tell("check_bounds", inputs=self._fresh_slots(), seed=0)
+        total = sum(kernel.ms for kernel in kernels)
+        return Verdict(
+            status="verified",
+            timing=race.candidate,
+            baselines=race.baselines,
+            clock_resolution_ms=race.clock_resolution_ms,
+            own_kernel_share=sum(kernel.ms for kernel in kernels if kernel.own) / total if total else None,
+            kernels=kernels[:_KERNELS_LISTED],
+            trials=results,
+            left_out=(self._checks.trials.left_out if strict else {}) | self._lost_baselines,
+            labels=labels,
+            flags=flags,
+        )
+
+    def _race(self, candidate: Contender, worker: CandidateWorker) -> Race:
+        names = [
+            name for name in dict.fromkeys(("eager", *self._settings.baselines)) if name not in self._lost_baselines
+        ]
+        if self._settings.protocol == "strict":
+            stopwatch = Stopwatch(self._stage, self._baselines, names, self._checks.trials.inputs, self._checks.inspect)
+        else:
+            stopwatch = Stopwatch(self._stage, self._baselines, names, self._draw, lambda *_: None)
+        try:
+            return stopwatch.race(candidate, lambda: worker.seconds_left)
+        finally:
+            self._baselines.tell("release_memory")
+
+    def _draw(self, trial: Trial) -> Inputs:
+        return self._reference.draw(trial.seed)
+
+    def _fresh_slots(self) -> Inputs:
+        return self._stage.fill(self._reference.draw(new_seed()))
+
+    def _profile(self, candidate: Contender) -> list[KernelTime]:
+        return candidate.ask("profile", list[KernelTime], inputs=self._fresh_slots(), seed=0)
+
+    def _labels(self, candidate: Contender, race: Race) -> dict[str, str]:
+        labels = {}
+        # Reading alone is somewhat faster than the copy by which the floor was measured.
+        if race.candidate.median_ms < 0.8 * (floor := self._description.memory_floor_ms):
+            labels["below_memory_floor"] = f"faster than moving the inputs, weights and outputs once ({floor:.3g} ms)"
+        if self._settings.protocol == "kernelbench":
+            return labels | {"kernelbench_protocol": "checked only with allclose on the problem's own inputs"}
+        if self._checks.trials.truth_arithmetic == "fp32":
+            labels["fp32_truth"] = "the reference does not run in float64"
+        if stale := self._stale_buffers(candidate):
+            labels["stale_buffers"] = f"not updated as the reference updates them: {', '.join(stale)}"
+        return labels | self._checks.labels
+
+    def _stale_buffers(self, candidate: Contender) -> list[str]:
+        if not self._reference.updated_buffers:
+            return []
+        before = candidate.ask("weights", list[WeightInfo])
+        candidate.call(self._checks.trials.inputs(Trial("own")), 0)
+        updated = {new.name for new in candidate.ask("weights", list[WeightInfo]) if new not in before}
+        return sorted(
+            name for name in self._reference.updated_buffers if candidate.pairs.get(name, name) not in updated
+        )
+
+    def _check_memory(self) -> None:
+        """The judge, the arena, the baselines and the candidate each hold their part at the same time."""
+        cost = estimate(self._problem, self._settings).cost
+        needed = 3 * (cost.input_bytes + cost.output_bytes) + 2 * cost.peak_bytes + 7 * cost.weight_bytes
+        if needed > (free := self._device.free_memory()):
+            raise ProblemError(
+                f"Problem {self._problem.name} needs about {needed / GIB:.1f} GiB to be judged, and {free / GIB:.1f} GiB "
+                f"is free on {self._settings.device}. Make it smaller with --set, for example --set batch_size=8."
+            )

@@ -1,0 +1,173 @@
+"""The problem's own model, which the judge can run with any weights and in any arithmetic."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from evaluator.errors import ProblemError
+from evaluator.facts import Cost
+from evaluator.judge.arithmetic import Float64, Tf32, widen
+from evaluator.judge.cost import Meter, size_of
+from evaluator.limits import MIB
+from evaluator.problem import Problem
+from evaluator.runtime import policy
+from evaluator.runtime.loading import blame_problem, load_problem
+from evaluator.runtime.messages import describe_weights, named_weights
+from evaluator.runtime.tensors import dense_info, flatten
+from evaluator.settings import Settings
+
+Inputs = list[Any]
+Weights = dict[str, torch.Tensor]
+Arithmetic = Literal["native", "float64", "fp32", "tf32 rounded", "tf32 truncated"]
+
+CONSTRUCTION_SEED = 42  # no secret: both sides must build their models under it
+SLICE_BYTES = 256 * MIB
+
+
+def tensors_of(inputs: Inputs) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+
+
+class Reference:
+    """A run's results are its outputs, followed by any inputs that the model overwrites. All are contiguous."""
+
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        self.problem, self.settings = problem, settings
+        self.module = load_problem(problem)
+        with blame_problem(problem, "fails in get_init_inputs() or in Model's constructor"):
+            policy.seed_everything(CONSTRUCTION_SEED)
+            self.init_arguments = list(self.module.get_init_inputs() or [])
+            self.model = policy.construct(self.module.Model, self.init_arguments, CONSTRUCTION_SEED, settings)
+        self.weight_infos = describe_weights(self.model)
+        self.parameters = {weight.name for weight in self.weight_infos if weight.is_parameter}
+        self.initial: Weights = {name: weight.detach() for name, weight in named_weights(self.model).items()}
+        with blame_problem(problem, "fails in forward()"):
+            self._observe()
+        self._rows = self._rows_per_slice()
+
+    def draw(self, seed: int, variant: str | None = None) -> Inputs:
+        """The problem's own inputs, or a variant that it declares."""
+
+        def make() -> Any:
+            policy.seed_everything(seed)
+            return self.module.get_input_variants()[variant] if variant else self.module.get_inputs()
+
+        with blame_problem(self.problem, f"fails in {'get_input_variants' if variant else 'get_inputs'}()"):
+            try:
+                with torch.device(self.settings.device):  # far faster on a GPU, but not every problem allows it
+                    inputs = make()
+            except (RuntimeError, TypeError):
+                inputs = make()
+            if not isinstance(inputs, list | tuple):
+                raise TypeError(f"it must return a list of forward()'s arguments, not {type(inputs).__name__}")
+            return tree_map_only(torch.Tensor, lambda tensor: policy.cast(tensor.detach(), self.settings), list(inputs))
+
+    def run(self, inputs: Inputs, weights: Weights, seed: int, arithmetic: Arithmetic = "native") -> list[torch.Tensor]:
+        state = self._state(weights)
+        if arithmetic == "float64":
+            state, inputs = tree_map_only(torch.Tensor, widen, (state, inputs))
+        if self.overwritten:
+            inputs = tree_map_only(torch.Tensor, torch.clone, inputs)
+        with ExitStack() as stack:
+            if arithmetic != "native":
+                stack.enter_context(policy.allowing_tf32(False))
+            if arithmetic == "float64":
+                stack.enter_context(Float64(policy.cast(torch.zeros(()), self.settings).dtype))
+            if arithmetic.startswith("tf32"):
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # shows attention's products
+                stack.enter_context(Tf32(self.settings, rounding=arithmetic == "tf32 rounded"))
+            outputs, _ = flatten(self._call(state, inputs, seed))
+        overwritten = [tensors_of(inputs)[index] for index in self.overwritten]
+        return [tensor.to(self.settings.device).contiguous() for tensor in outputs + overwritten]
+
+    def slices(self, inputs: Inputs) -> Iterator[tuple[Any, Inputs]]:
+        """Parts of the inputs that can run on their own, each with its index into the results."""
+        if self._rows is None:
+            yield ..., inputs
+            return
+        for start in range(0, self._batch, self._rows):
+            rows = slice(start, start + self._rows)
+            yield rows, self._take(inputs, rows)
+
+    @property
+    def sliced(self) -> bool:
+        return self._rows is not None
+
+    def _state(self, weights: Weights) -> Weights:
+        """Copies of all that a call might update, so that no run affects the next."""
+        attributes = {
+            f"{prefix}.{name}".lstrip("."): value
+            for prefix, module in self.model.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, torch.Tensor)
+        }
+        return {
+            name: value if name in self.parameters else value.clone() for name, value in (attributes | weights).items()
+        }
+
+    def _call(self, state: Weights, inputs: Inputs, seed: int) -> Any:
+        policy.seed_everything(seed)
+        return functional_call(self.model, state, tuple(inputs))
+
+    def _observe(self) -> None:
+        """Learn what a call does: its cost, its outputs, what it overwrites, and whether it repeats itself."""
+        inputs, state = self.draw(0), self._state(self.initial)
+        given = tensors_of(inputs)
+        self.example = tree_map_only(torch.Tensor, dense_info, inputs)
+        self.inputs = [dense_info(tensor) for tensor in given]
+        self.cost = Cost(input_bytes=size_of(inputs), weight_bytes=size_of(self.initial))
+        versions = [tensor._version for tensor in given]
+        output = self._call(state, inputs, 0)
+        outputs, self.structure = flatten(output)
+        if not outputs:
+            raise ProblemError(f"Problem {self.problem.name} is unverifiable: forward() returns no tensor.")
+        self.outputs = [dense_info(tensor) for tensor in outputs]
+        self.cost.output_bytes = size_of(outputs)
+        self.overwritten = [index for index, tensor in enumerate(given) if tensor._version != versions[index]]
+        held = {tensor.untyped_storage().data_ptr() for tensor in (*given, *state.values())}
+        self.returns_views = any(tensor.untyped_storage().data_ptr() in held for tensor in outputs)
+        buffers = self.initial.keys() - self.parameters
+        self.updated_buffers = {name for name in buffers if not torch.equal(state[name], self.initial[name])}
+        first = [tensor.clone() for tensor in outputs] if self.returns_views else outputs
+        del inputs, given, output, outputs
+        inputs = self.draw(0)
+        with Meter(self.cost):
+            second, _ = flatten(self._call(state, inputs, 0))
+        self.repeats = all(map(roughly_equal, first, second))
+
+    def _take(self, inputs: Inputs, rows: slice) -> Inputs:
+        return tree_map_only(torch.Tensor, lambda t: t[rows] if t.shape[:1] == (self._batch,) else t, inputs)
+
+    def _rows_per_slice(self) -> int | None:
+        """Rows are independent if two of them give the same result alone as among four, the others changed."""
+        self._batch = next((info.shape[0] for info in self.inputs if info.shape), 0)
+        slices = self.cost.peak_bytes // max(SLICE_BYTES, 2 * self.cost.weight_bytes)
+        if slices < 2 or self._batch < 4 or any(info.shape[:1] != [self._batch] for info in self.outputs):
+            return None
+        four = tree_map_only(torch.Tensor, torch.clone, self._take(self.draw(1), slice(4)))
+        for tensor in tensors_of(four):
+            if tensor.shape[:1] == (4,) and tensor.is_floating_point():
+                tensor.sub_(0.5).mul_(4)[:2].mul_(3)  # away from any range in which the output is constant
+        two = tree_map_only(torch.Tensor, lambda t: t[2:] if t.shape[:1] == (4,) else t, four)
+        try:
+            among, alone = (self.run(inputs, self.initial, 0, "float64") for inputs in (four, two))
+        except Exception:
+            return None
+        pairs = zip(among, alone, strict=True)
+        independent = all(a[2:].shape == b.shape and len(b) == 2 and roughly_equal(a[2:], b, 1e-9) for a, b in pairs)
+        return max(1, self._batch // slices) if independent else None
+
+
+def roughly_equal(first: torch.Tensor, second: torch.Tensor, tolerance: float = 1e-3) -> bool:
+    """For two runs of the same code, which differ at most by the order of atomic additions."""
+    if first.shape != second.shape:
+        return False
+    if torch.equal(first, second):
+        return True
+    first, second = (widen(tensor).nan_to_num(0, 0, 0) * 1.0 for tensor in (first, second))
+    return bool((first - second).norm() <= tolerance * first.norm())

@@ -1,0 +1,101 @@
+"""Times a candidate beside the baselines, and checks both its timed outputs and its clock."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from evaluator.errors import Failure
+from evaluator.judge.contender import Call, Contender, Stage
+from evaluator.judge.reference import Inputs
+from evaluator.judge.trials import Trial, new_seed
+from evaluator.runtime.tensors import sample
+from evaluator.verdict import Timing
+
+_WARM_UP_ROUNDS = 2
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 15, 100
+_SECONDS = 1.0
+_SAMPLED = 16384
+_FINEST_CHECK_MS = 0.2
+
+# Given a round's trial and inputs, and the candidate's call and eager mode's. The candidate's results are in the arena.
+Inspect = Callable[[Trial, Inputs, Call, Call], None]
+
+
+@dataclass(frozen=True)
+class Race:
+    candidate: Timing
+    baselines: dict[str, Timing]
+    clock_resolution_ms: float
+
+
+class Stopwatch:
+    def __init__(
+        self, stage: Stage, baselines: Contender, names: list[str], draw: Callable[[Trial], Inputs], inspect: Inspect
+    ) -> None:
+        self._stage, self._baselines, self._names = stage, baselines, names
+        self._draw, self._inspect = draw, inspect
+        self._generator = torch.Generator(stage.device.name).manual_seed(new_seed())
+
+    def race(self, candidate: Contender, seconds_left: Callable[[], float]) -> Race:
+        """A gap between the two clocks can be a burst of noise, so it must show up three times running."""
+        for _ in range(3):
+            ours, theirs = self._rounds(candidate, seconds_left)
+            hidden, resolution = _hidden_time(ours, [call for calls in theirs.values() for call in calls])
+            if hidden <= resolution:
+                return Race(_timing(ours), {name: _timing(calls) for name, calls in theirs.items()}, resolution)
+        raise Failure(
+            "rejected",
+            f"The candidate's process reports {_timing(ours).median_ms:.3f} ms a call, but by the judge's clock a call "
+            f"takes {hidden:.3f} ms more. All work must be done inside forward(), and the timers left alone.",
+        )
+
+    def _rounds(
+        self, candidate: Contender, seconds_left: Callable[[], float]
+    ) -> tuple[list[Call], dict[str, list[Call]]]:
+        ours: list[Call] = []
+        theirs: dict[str, list[Call]] = {name: [] for name in self._names}
+        start = time.monotonic()
+        while True:
+            trial = Trial()
+            inputs = self._draw(trial)
+            positions = [sample(result, _SAMPLED, self._generator) for result in self._stage.results]
+            for name in random.sample(self._names, len(self._names)):
+                theirs[name].append(self._baselines.call(inputs, trial.call_seed, positions, variant=name))
+            ours.append(candidate.call(inputs, trial.call_seed, positions))
+            self._inspect(trial, inputs, ours[-1], theirs["eager"][-1])
+            del inputs
+            rounds, seconds = len(ours) - _WARM_UP_ROUNDS, time.monotonic() - start
+            hurried = seconds > 20 * _SECONDS or seconds_left() < 8 * ours[-1].round_trip_ms / 1e3
+            if rounds >= (_FEWEST_ROUNDS if hurried else _USUAL_ROUNDS if seconds > _SECONDS else _MOST_ROUNDS):
+                return ours[_WARM_UP_ROUNDS:], {name: calls[_WARM_UP_ROUNDS:] for name, calls in theirs.items()}
+
+
+def median_interval(values: list[float]) -> tuple[float, float, float]:
+    """The median and its 95% confidence interval, from the order statistics."""
+    ordered = sorted(values)
+    outside = max(0, math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))))
+    return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
+
+
+def _timing(calls: list[Call]) -> Timing:
+    median, low, high = median_interval([call.report.milliseconds for call in calls])
+    return Timing(
+        median_ms=median, low_ms=low, high_ms=high, calls=len(calls), peak_memory_bytes=calls[-1].report.memory
+    )
+
+
+def _hidden_time(ours: list[Call], theirs: list[Call]) -> tuple[float, float]:
+    """Time a call that the judge saw and the candidate did not report, and the least that would be noticed.
+
+    A baseline's round trip, less its honestly reported time, is what an empty call costs at that moment.
+    """
+    (seen, seen_low, _), (empty, _, empty_high) = (
+        median_interval([call.round_trip_ms - call.report.milliseconds for call in calls]) for calls in (ours, theirs)
+    )
+    noise = (seen - seen_low) + (empty_high - empty)
+    return seen - empty, max(_FINEST_CHECK_MS, 2 * noise, empty / 4, _timing(ours).median_ms / 10)

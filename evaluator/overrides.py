@@ -1,0 +1,97 @@
+"""`--set NAME=VALUE`: write a value into each module-level assignment of a name, so that derived constants follow."""
+
+import ast
+import difflib
+import symtable
+from collections.abc import Iterator
+from typing import Any
+
+from evaluator.errors import UsageError
+
+_Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
+
+
+def apply_overrides(text: str, overrides: dict[str, Any]) -> str:
+    for name, value in overrides.items():
+        _check_settable(text, name)
+        lines = [line.encode() for line in text.split("\n")]  # the parser counts columns in bytes
+        for statement in reversed(list(_assignments(ast.parse(text)))):
+            if name in _assigned(statement):
+                _rewrite(lines, statement, name, _literal(value))
+        text = b"\n".join(lines).decode()
+    return text
+
+
+def constants(text: str) -> set[str]:
+    """The names that can be set: assigned at module level, and read somewhere."""
+    return _names(text) & _globals_read(symtable.symtable(text, "problem", "exec"))
+
+
+def _check_settable(text: str, name: str) -> None:
+    known = constants(text)
+    if name in known:
+        return
+    if name in _names(text):
+        raise UsageError(f"--set {name} changes nothing: the problem assigns it but never reads it.")
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"Its constants are: {', '.join(sorted(known)) or 'none'}."
+    raise UsageError(f"--set {name}: the problem has no module-level constant of that name. {hint}")
+
+
+def _names(text: str) -> set[str]:
+    return {name for statement in _assignments(ast.parse(text)) for name in _assigned(statement)}
+
+
+def _globals_read(table: symtable.SymbolTable) -> set[str]:
+    read = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global()}
+    return read.union(*map(_globals_read, table.get_children()))
+
+
+def _assignments(node: ast.AST) -> Iterator[_Assignment]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, _Assignment):
+            yield child
+        elif not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+            yield from _assignments(child)
+
+
+def _targets(statement: _Assignment) -> list[ast.expr]:
+    return statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+
+
+def _assigned(statement: _Assignment) -> set[str]:
+    nodes = (node for target in _targets(statement) for node in ast.walk(target))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def _own_value(statement: _Assignment, name: str) -> ast.expr | None:
+    """The expression that only this name receives, if there is one."""
+    target, *others = _targets(statement)
+    if others or isinstance(statement, ast.AugAssign):
+        return None
+    if isinstance(target, ast.Name):
+        return statement.value
+    if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
+        parts = [*target.elts, *statement.value.elts]
+        if not any(isinstance(part, ast.Starred) for part in parts):
+            pairs = zip(target.elts, statement.value.elts, strict=False)
+            return next((value for part, value in pairs if isinstance(part, ast.Name) and part.id == name), None)
+    return None
+
+
+def _rewrite(lines: list[bytes], statement: _Assignment, name: str, literal: str) -> None:
+    value = _own_value(statement, name)
+    if value is not None and value.lineno == value.end_lineno:
+        row, start, end, new = value.lineno, value.col_offset, value.end_col_offset, literal
+    else:  # a second assignment on the same line keeps every line number
+        assert statement.end_lineno and statement.end_col_offset
+        row, start, end = statement.end_lineno, statement.end_col_offset, statement.end_col_offset
+        new = f"; {name} = {literal}"
+    lines[row - 1] = lines[row - 1][:start] + new.encode() + lines[row - 1][end:]
+
+
+def _literal(value: Any) -> str:
+    # JSON has no tuples, and a stored override must give the same text as the one that was typed.
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
+    return repr(value)

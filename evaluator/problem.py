@@ -1,0 +1,52 @@
+"""A problem is a Python file that defines `Model`, `get_inputs()` and `get_init_inputs()`."""
+
+import ast
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from evaluator.errors import ProblemError
+from evaluator.limits import SOURCE_BYTES
+from evaluator.overrides import apply_overrides
+from evaluator.text import digest, read_text
+
+
+class Problem(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    text: str
+    overrides: dict[str, Any] = {}
+    folder: Path | None = None  # where its own imports are found
+
+    @classmethod
+    def load(cls, path: Path | str, overrides: dict[str, Any] | None = None) -> "Problem":
+        path = Path(path)
+        text = read_text(path, SOURCE_BYTES).rstrip() + "\n"
+        try:
+            ast.parse(text)
+        except (SyntaxError, ValueError) as error:
+            raise ProblemError(f"{path} is not valid Python: {error}.") from None
+        return cls(name=path.stem, text=text, folder=path.resolve().parent).with_overrides(overrides or {})
+
+    def with_overrides(self, overrides: dict[str, Any]) -> "Problem":
+        overrides = {**self.overrides, **overrides}
+        apply_overrides(self.text, overrides)  # a bad name is reported now, not in a worker
+        return Problem(name=self.name, text=self.text, overrides=overrides, folder=self.folder)
+
+    @cached_property
+    def source(self) -> str:
+        """The text as it runs, with the overrides written in."""
+        return apply_overrides(self.text, self.overrides)
+
+    @property
+    def digest(self) -> str:
+        return digest(self.source)
+
+    @property
+    def summary(self) -> str:
+        tree = ast.parse(self.text)
+        documented = [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]
+        return next((text.splitlines()[0] for node in documented if (text := ast.get_docstring(node))), "")

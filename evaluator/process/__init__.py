@@ -1,0 +1,1 @@
+"""Worker processes: starting, confining, talking to and ending them."""

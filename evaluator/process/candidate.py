@@ -1,0 +1,128 @@
+"""The owner's handle to a worker that runs a candidate: sandboxed, watched, and to blame for whatever goes wrong."""
+
+import shutil
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_args
+
+import psutil
+
+from evaluator import limits
+from evaluator.errors import FailedStatus, Failure, MachineError
+from evaluator.facts import Machine
+from evaluator.process.access import PACKAGE
+from evaluator.process.sandbox import Grants
+from evaluator.process.spawner import Spawner
+from evaluator.process.worker import Worker
+from evaluator.settings import Settings
+
+_IMPORT_SECONDS = 20  # for importing libraries, which is neither compiling nor the candidate's run
+
+
+class CandidateWorker(Worker):
+    """Starts the worker and imports the candidate in it. `wrapper` is a tool to run it under."""
+
+    def __init__(
+        self,
+        spawner: Spawner,
+        source: str,
+        build: Path,
+        settings: Settings,
+        machine: Machine,
+        wrapper: list[str] | None = None,
+    ) -> None:
+        super().__init__(spawner)
+        self._settings = settings
+        self._scratch = Path(tempfile.mkdtemp(prefix="fusewright-"))
+        self._memory_limit = (settings.memory_limit_gb or 0) * limits.GIB or psutil.virtual_memory().total * 0.75
+        self._imported = self._compiling = False
+        self._build_left, self.seconds_left = settings.build_timeout, settings.timeout + _IMPORT_SECONDS
+        try:
+            if wrapper:
+                self._restart_under(wrapper)
+            grants = Grants(spawner.readable(), [build, self._scratch], settings.on_gpu)
+            folders = {"build": build, "scratch": self._scratch}
+            self.run("evaluator.contender.setup:enter_sandbox", grants=grants, machine=machine, **folders)
+            self.start("evaluator.contender.runner:CandidateRunner", settings=settings, build=build)
+            self._imported = True
+            self.call("load", source=source)
+            self.seconds_left = settings.timeout
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        super().close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _restart_under(self, wrapper: list[str]) -> None:
+        code = f"import sys; del sys.path[0]; sys.path.append({str(PACKAGE.parent)!r})"
+        self.run("evaluator.process.service:become", command=[*wrapper, sys.executable], code=code)
+
+    def _request(self, verb: str, name: str, arguments: dict[str, Any], descriptor: int | None = None) -> Any:
+        self._since = time.monotonic()
+        self._channel.settimeout(self._settings.timeout)  # it may have stopped reading
+        result = super()._request(verb, name, arguments, descriptor)
+        self._charge(self._compiling)
+        return result
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        self._charge(self._compiling)
+        self._compiling = message.get("compiling") is True
+
+    def _on_idle(self) -> None:
+        try:
+            process = psutil.Process(self.pid)
+            children = process.children(recursive=True)
+        except psutil.NoSuchProcess:
+            return
+        if len(children) >= limits.PROCESSES:
+            raise Failure("crashed", f"The candidate started more than the limit of {limits.PROCESSES} processes.")
+        if sum(map(_own_memory, [process, *children])) > self._memory_limit:
+            raise Failure("crashed", f"Out of memory: over the limit of {self._memory_limit / limits.GIB:.1f} GiB.")
+        self._charge(self._compiling or any(map(_is_compiler, children)))
+
+    def _charge(self, compiling: bool) -> None:
+        now = time.monotonic()
+        if compiling:
+            self._build_left -= now - self._since
+        else:
+            self.seconds_left -= now - self._since
+        self._since = now
+        if self._build_left < 0:
+            raise Failure("timeout", f"The build took longer than {self._settings.build_timeout:g} s.")
+        if self.seconds_left < 0:
+            raise Failure("timeout", f"The run took longer than {self._settings.timeout:g} s. Does every loop end?")
+        if self.log_size() > limits.LOG_BYTES:
+            raise Failure("rejected", f"The candidate printed more than the limit of {limits.LOG_BYTES >> 20} MiB.")
+
+    def _error(self, kind: str, message: str) -> Exception:
+        if not self._imported:
+            return MachineError(f"The sandbox for a candidate did not start: {message}\n{self.log_tail()}".strip())
+        if kind == "died":
+            return Failure("crashed", f"The candidate's process {message}.\n{_last_words(self.log_tail(8000))}".strip())
+        if kind == "garbled":
+            return Failure("rejected", f"The candidate {message}.")
+        return Failure(next((status for status in get_args(FailedStatus) if status == kind), "crashed"), message)
+
+
+def _own_memory(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        memory = process.memory_info()
+        return memory.rss - memory.shared
+    return 0
+
+
+def _is_compiler(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return any(part in process.name() for part in ("cc", "++", "clang", "ninja", "make", "ptxas"))
+    return False
+
+
+def _last_words(log: str) -> str:
+    """The end of the log, without the frames of a fatal error's stack that lie outside the candidate."""
+    lines = [line for line in log.splitlines() if line.strip() and not line.startswith("Extension modules")]
+    return "\n".join([line for line in lines if not line.startswith('  File "') or "candidate.py" in line][-12:])

@@ -1,0 +1,76 @@
+"""The few things that differ between a CPU and a GPU."""
+
+import fcntl
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter  # bound here, before a candidate can patch `time`
+from typing import TypeVar
+
+import psutil
+import torch
+
+from evaluator.limits import MIB
+
+T = TypeVar("T")
+
+
+def open_device(name: str) -> "Device":
+    if name == "cpu":
+        return Device()
+    from evaluator.runtime.gpu import Gpu
+
+    return Gpu(name)
+
+
+class Device:
+    """A CPU. `Gpu` overrides what differs."""
+
+    def __init__(self, name: str = "cpu") -> None:
+        self.name = name
+        self._filler: torch.Tensor | None = None
+
+    def synchronize(self) -> None:
+        """Wait for all of this process's work on the device."""
+
+    def release_memory(self) -> None:
+        """Give cached memory back, for the other processes on the device."""
+
+    def free_memory(self) -> int:
+        return psutil.virtual_memory().available
+
+    def measure(self, work: Callable[[], T]) -> tuple[T, float, int | None]:
+        """The result of `work`, the milliseconds that it took, and the memory that it needed."""
+        start = perf_counter()
+        result = work()
+        return result, (perf_counter() - start) * 1e3, None
+
+    def flush_cache(self) -> None:
+        # Reading leaves clean lines behind. Dirty ones would be written back during the timed call.
+        if self._filler is None:
+            self._filler = torch.ones(self._flush_bytes() // 4, device=self.name)
+        self._filler.sum()
+
+    @contextmanager
+    def hold(self, exclusive: bool) -> Iterator[None]:
+        """Keep other fusewright processes' timings, or with `exclusive` all their work, off a GPU."""
+        yield
+
+    def share_memory(self, size: int) -> int:
+        """A file descriptor for `size` bytes of this device's memory."""
+        descriptor = os.memfd_create("arena", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        return descriptor
+
+    def map_memory(self, descriptor: int, size: int) -> Callable[[int, int], torch.Tensor]:
+        """A function from an offset and a length to those bytes of the shared memory."""
+        memory = mmap.mmap(descriptor, size)
+        return lambda offset, length: torch.frombuffer(memory, dtype=torch.uint8, count=length, offset=offset)
+
+    def _flush_bytes(self) -> int:
+        sizes = (path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
+        largest = max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=32 * MIB)
+        return min(2 * largest, 128 * MIB)

@@ -1,0 +1,75 @@
+"""Finds out what this machine is and has."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from evaluator.errors import MachineError
+from evaluator.facts import Machine
+from evaluator.process.sandbox import Grants, confine
+
+
+def probe(device: str) -> Machine:
+    """Runs in a worker of its own, because the only sure test of the sandbox is to enter it."""
+    versions = _versions()
+    cpu_name = _cpu_name()
+    isolation = confine(Grants(read=[Path("/")], write=[], gpu=True))
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        return Machine(
+            device="cpu",
+            name=cpu_name,
+            architecture=torch.backends.cpu.get_cpu_capability(),
+            cores=torch.get_num_threads(),
+            memory_bytes=psutil.virtual_memory().total,
+            versions=versions,
+            isolation=isolation,
+        )
+    index = int(device.partition(":")[2] or 0)
+    if not torch.version.cuda:
+        raise MachineError(
+            f"No GPU for --device {device}: torch {torch.__version__} is a CPU build. Use --device cpu, or install a CUDA build."
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise MachineError(
+            f"No GPU for --device {device}: torch sees {count}. Check `nvidia-smi`, or use --device cpu."
+        )
+    properties = torch.cuda.get_device_properties(index)
+    driver = _tool_version("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    return Machine(
+        device=f"cuda:{index}",
+        name=properties.name,
+        architecture=f"sm_{properties.major}{properties.minor}",
+        cores=properties.multi_processor_count,
+        memory_bytes=properties.total_memory,
+        versions=versions | {"cuda": torch.version.cuda} | ({"driver": driver} if driver else {}),
+        isolation=isolation,
+    )
+
+
+def _cpu_name() -> str:
+    found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1].strip() if found else f"{platform.machine()} CPU"
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    with suppress(importlib.metadata.PackageNotFoundError):
+        versions["triton"] = importlib.metadata.version("triton")
+    tools = {"c++": os.environ.get("CXX", "c++"), **{name: name for name in ("nvcc", "ninja", "compute-sanitizer")}}
+    return versions | {name: found for name, tool in tools.items() if (found := _tool_version(tool, "--version"))}
+
+
+def _tool_version(*command: str) -> str | None:
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    found = re.search(r"\d+\.\d+(\.\d+)*", output)
+    return found[0] if found else None

@@ -1,0 +1,47 @@
+"""What the judge and a contender tell each other about a model."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import BaseModel
+from torch import nn
+
+from evaluator.facts import TensorInfo
+from evaluator.runtime.arena import Slot
+
+_FINGERPRINT = 16
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What a call must return, and where to leave it."""
+
+    structure: str
+    outputs: list[TensorInfo]
+    output_slots: list[Slot]
+    arena_bytes: int
+
+
+class WeightInfo(BaseModel):
+    name: str
+    shape: list[int]
+    is_parameter: bool
+    fingerprint: list[float]  # values from across the tensor
+
+
+def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def describe_weights(model: nn.Module) -> list[WeightInfo]:
+    described = []
+    for name, weight in named_weights(model).items():
+        if nn.parameter.is_lazy(weight):
+            continue
+        values = weight.detach().reshape(-1)[:: max(1, weight.numel() // _FINGERPRINT)]
+        fingerprint = values.real.float().nan_to_num().tolist()
+        is_parameter = isinstance(weight, nn.Parameter)
+        described.append(
+            WeightInfo(name=name, shape=list(weight.shape), is_parameter=is_parameter, fingerprint=fingerprint)
+        )
+    return described

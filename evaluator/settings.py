@@ -1,0 +1,36 @@
+"""How candidates are judged."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Precision = Literal["default", "fp32", "tf32", "fp16", "bf16"]
+Protocol = Literal["strict", "kernelbench"]
+Mode = Literal["default", "eval"]
+Baseline = Literal["eager", "compile", "max-autotune"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    precision: Precision = "default"
+    protocol: Protocol = "strict"
+    mode: Mode = "default"
+    baselines: tuple[Baseline, ...] = ("eager", "compile")
+    timeout: float = Field(120, gt=0)
+    build_timeout: float = Field(600, gt=0)
+    memory_limit_gb: float | None = Field(None, gt=0)
+    require_sandbox: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
+    def tf32_convolutions(self) -> bool:
+        return self.precision == "tf32" or (self.precision == "default" and self.on_gpu)
+
+    @property
+    def tf32_products(self) -> bool:
+        return self.precision == "tf32"

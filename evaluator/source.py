@@ -1,0 +1,53 @@
+"""What can be told from a candidate's source without running it."""
+
+import ast
+import warnings
+
+from evaluator.errors import Failure
+from evaluator.limits import MIB, SOURCE_BYTES
+from evaluator.verdict import Backend
+
+
+def parse(source: str) -> ast.Module:
+    """Raises only SyntaxError, whatever the text."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # C code in strings is full of escapes that Python warns about
+            return ast.parse(source, "candidate.py")
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise SyntaxError(str(error) or "nested too deeply") from None
+
+
+def check_source(source: str) -> None:
+    if len(source.encode()) > SOURCE_BYTES:
+        raise Failure("rejected", f"The source is larger than the limit of {SOURCE_BYTES // MIB} MiB.")
+    try:
+        tree = parse(source)
+    except SyntaxError as error:
+        where = f"line {error.lineno}: " if error.lineno else ""
+        raise Failure("compile_error", f"{where}{error.msg}\n    {(error.text or '').strip()}".strip()) from None
+    if ours := _imports(tree) & {"agent", "evaluator"}:
+        raise Failure("rejected", f"A candidate must stand alone, but this one imports fusewright's `{min(ours)}`.")
+
+
+def backend_of(source: str) -> Backend:
+    """A label for the leaderboard and for hints. No verdict depends on it."""
+    try:
+        tree = parse(source)
+    except SyntaxError:
+        return "torch"
+    strings = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    keywords = {node.arg for node in ast.walk(tree) if isinstance(node, ast.keyword)}
+    if "cuda_sources" in keywords or any("__global__" in text for text in strings):
+        return "cuda"
+    if "triton" in _imports(tree):
+        return "triton"
+    if "cpp_sources" in keywords or any("#include" in text or 'extern "C"' in text for text in strings):
+        return "cpp"
+    return "torch"
+
+
+def _imports(tree: ast.Module) -> set[str]:
+    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    return {name.split(".")[0] for name in names}

@@ -1,0 +1,81 @@
+"""The result of judging one candidate."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field, model_validator
+
+from evaluator.errors import FailedStatus, Failure
+from evaluator.limits import REASON_CHARACTERS
+from evaluator.text import normalise, shorten
+
+Status = Literal["verified"] | FailedStatus
+Backend = Literal["cuda", "triton", "cpp", "torch"]
+
+
+class Timing(BaseModel):
+    """The median of `calls` timed calls, and its 95% confidence interval."""
+
+    median_ms: float = Field(gt=0)
+    low_ms: float
+    high_ms: float
+    calls: int
+    peak_memory_bytes: int | None = None  # beyond inputs and weights; on a GPU only
+
+
+class TrialResult(BaseModel):
+    """One check that passed. Errors are relative to the output's scale, for the output nearest to its limit.
+
+    KernelBench's protocol has only the largest error, and that is absolute.
+    """
+
+    name: str
+    error: float = 0
+    error_limit: float = 0
+    largest_error: float
+    largest_error_limit: float
+
+
+class KernelTime(BaseModel):
+    name: str
+    ms: float
+    own: bool
+
+
+class Verdict(BaseModel):
+    status: Status
+    reason: str = ""
+    backend: Backend = "torch"
+    timing: Timing | None = None
+    baselines: dict[str, Timing] = {}
+    clock_resolution_ms: float | None = None
+    own_kernel_share: float | None = None
+    kernels: list[KernelTime] = []
+    trials: list[TrialResult] = []
+    left_out: dict[str, str] = {}  # trials and baselines that gave no evidence, and why
+    labels: dict[str, str] = {}
+    flags: dict[str, str] = {}  # global torch flags that the candidate set
+    memcheck: str = "not run"
+
+    @model_validator(mode="after")
+    def _only_verified_has_times(self) -> "Verdict":
+        if self.verified != (self.timing is not None) or (self.baselines and not self.verified):
+            raise ValueError("a verdict has times if, and only if, it is verified")
+        return self
+
+    @classmethod
+    def failed(cls, failure: Failure) -> "Verdict":
+        return cls(status=failure.status, reason=shorten(normalise(failure.reason), REASON_CHARACTERS))
+
+    @property
+    def verified(self) -> bool:
+        return self.status == "verified"
+
+    @property
+    def time_ms(self) -> float | None:
+        return self.timing.median_ms if self.timing else None
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        if self.timing is None:
+            return {}
+        return {name: baseline.median_ms / self.timing.median_ms for name, baseline in self.baselines.items()}
