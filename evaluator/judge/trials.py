@@ -170,16 +170,21 @@ class Trials:
             return list(getattr(self._reference.module, "get_input_variants", dict)())
 
     def _change_weights(self) -> Weights:
-        """The boldest change that the reference can take."""
+        """The boldest change that the reference can take without failing or making more NaNs."""
         reference = self._reference
+        self.expect(self.initial)
         for gently in (False, True):
             self.changed = weights.change(reference.initial, reference.parameters, self._generator(new_seed()), gently)
-            if self.expect(self.own) is not None:
+            if self.expect(self.own) is not None and self._unknown(True) <= 1.1 * self._unknown(False):
                 return self.changed
             self._own_scales.pop(True, None)
-            del self._dropped[self.own]
+            self._kept.pop(self.own, None)
+            self._dropped.pop(self.own, None)
         self._dropped[Trial("changed weights and own")] = "the reference cannot take other weights"
         return reference.initial
+
+    def _unknown(self, changed_weights: bool) -> float:
+        return sum(share for _, share in self._own_scales.get(changed_weights, []))
 
     def _same_in_both_modes(self) -> bool:
         _, inputs = next(self._reference.slices(self.inputs(self.own)))

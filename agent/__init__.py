@@ -1,0 +1,1 @@
+"""The application: command line, search loop, proposers, fuser and store."""

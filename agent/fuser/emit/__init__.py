@@ -1,0 +1,1 @@
+"""Writes the kernels that the plan asks for."""

@@ -1,0 +1,108 @@
+"""Pointwise operators, pools and reductions in Triton."""
+
+import math
+from contextlib import AbstractContextManager
+
+from agent.fuser.emit.kernel import Buffer, Config, Memory, conjunction, summand
+from agent.fuser.emit.render import render
+from agent.fuser.emit.rows import Domain, RowsKernel
+from agent.fuser.graph import Node
+from agent.fuser.index import Index, Position, flat
+from agent.fuser.operators import REDUCTIONS
+
+LONGEST_RESIDENT_ROW = 16384  # still fits in one block's registers
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+class TritonRows(RowsKernel):
+    def __init__(self, memory: Memory, target: Node, domain: Domain) -> None:
+        super().__init__(memory, target, domain)
+        self.loops = domain.reduces and not self.can_scan(domain)
+        self.configs = self._configs()
+        self.grid = f"triton.cdiv({domain.height}, meta['ROWS'])"
+        if not domain.reduces:
+            self.grid += f" * triton.cdiv({domain.width}, meta['COLUMNS'])"
+
+    @staticmethod
+    def can_scan(domain: Domain) -> bool:
+        """Whether whole rows stay in registers. Rows that lie side by side must be taken several at a time."""
+        return power_of_two(domain.width) * min(16, domain.lanes) <= LONGEST_RESIDENT_ROW
+
+    def source(self) -> str:
+        return render("rows.py.jinja", kernel=self)
+
+    def write(self) -> None:
+        position, offset = self.at(self.target, self.per_row)
+        self.reduce_ahead(self.target)
+        if self.loops and not self.per_row:
+            with self._over_columns():
+                self._store(self.target, offset, self.value(self.target, position))
+        else:
+            self._store(self.target, offset, self.value(self.target, position))
+
+    def take_offer(self, node: Node) -> Buffer:
+        self._store(node, self.at(node, per_row=True)[1], self.offers[node])
+        return self.results[node]
+
+    def bounds(self, offset: Index) -> list[str]:
+        sizes = {"row": (self.domain.height, "ROWS"), "column": (self.domain.width, "COLUMNS")}
+        ragged = [name for name, (size, block) in sizes.items() if any(size % config[block] for config in self.configs)]
+        return [f"{name} < {sizes[name][0]}" for name in ragged if name in offset.variables]
+
+    def own_value(self, node: Node, position: Position) -> str | None:
+        if node.op == "cumsum" and self.owns(node) and flat(position, node.shape) == self.at(node, per_row=False)[1]:
+            self.operators[node.op] = None
+            return self.let(f"tl.cumsum({self._padded(node.args[0], 0)}, 1)")
+        return super().own_value(node, position)
+
+    def reduce(self, node: Node) -> str:
+        reduction, term = REDUCTIONS[node.op], summand(node)
+        if self.loops:
+            tile = self.fresh("partial")
+            self.emit(f"{tile} = tl.full([ROWS, COLUMNS], {self.number(reduction.identity)}, tl.float32)")
+            with self._over_columns():
+                self.emit(f"{tile} = {self.apply(reduction.combine, tile, self._padded(term, reduction.identity))}")
+        else:
+            tile = self._padded(term, reduction.identity)
+        return self.let(reduction.triton.format(tile, 1) + f" / {self.domain.width}.0" * reduction.averages)
+
+    def _padded(self, node: Node, identity: float) -> str:
+        value = self.value(node, self.at(node, per_row=False)[0])
+        return f"tl.where(column < {self.domain.width}, {value}, {self.number(identity)})"
+
+    def _over_columns(self) -> AbstractContextManager[None]:
+        return self.block(f"for start in range(0, {self.domain.width}, COLUMNS)", "column = start + columns")
+
+    def _store(self, node: Node, offset: Index, value: str) -> None:
+        buffer, conditions = self.output(node, offset), self.bounds(offset)
+        address = (
+            f"{buffer.name} + ({offset.code()})" if offset.variables else f"{buffer.name} + tl.zeros([1, 1], tl.int32)"
+        )
+        self.emit(f"tl.store({address}, {value}{f', {conjunction(conditions)}' if conditions else ''})")
+
+    def _configs(self) -> list[Config]:
+        height, width = power_of_two(self.domain.height), power_of_two(self.domain.width)
+        side_by_side = min(32, power_of_two(self.domain.lanes)) if self.domain.reduces else 1
+        configs: list[Config] = []
+        for values, warps in [(2048, 4), (1024, 8), (8192, 8)]:
+            if self.domain.reduces and not self.loops:
+                columns, rows = width, max(values // width, min(16, side_by_side))
+            elif self.loops:
+                columns, rows = values // side_by_side, side_by_side
+            else:
+                # The widest block that does not leave much of a row's last one empty.
+                fits = (
+                    2**n
+                    for n in range(13, -1, -1)
+                    if 2**n <= values and -self.domain.width % 2**n <= self.domain.width / 8
+                )
+                columns = next(fits)
+                rows = values // columns
+            rows = min(rows, height)
+            warps = max(1, min(32, rows * columns // 64, warps * math.ceil(rows * columns / max(values, 4096))))
+            configs.append({"ROWS": rows, "COLUMNS": columns, "num_warps": warps})
+        small = math.prod(self.domain.shape) < 2**20  # over in the time of a launch, whatever the tiles
+        return [config for i, config in enumerate(configs) if config not in configs[:i]][: 1 if small else None]

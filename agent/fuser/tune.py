@@ -1,0 +1,90 @@
+"""Chooses each kernel's tiles by timing the whole module on the GPU."""
+
+import statistics
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from agent.fuser.emit.kernel import Config, Kernel
+from evaluator.runtime.device import Device
+from evaluator.runtime.loading import run_module
+
+_CALLS = 5
+_COMPILERS = 4
+
+
+@dataclass(frozen=True)
+class Tuned:
+    tiles: dict[str, Config]
+    milliseconds: float
+    peak_memory_bytes: int
+    trials: dict[str, list[float | None]]  # the module's time with each of a kernel's configurations
+
+
+def measure(forward: Callable[[], object], device: Device) -> float:
+    times = []
+    for _ in range(_CALLS + 1):
+        device.flush_cache()
+        times.append(device.measure(forward)[1])
+    return statistics.median(times[1:])
+
+
+def peak_memory(forward: Callable[[], object], device: Device) -> int:
+    """Of a first call, so that what the module derives from its weights and keeps is counted."""
+    return device.measure(forward)[2] or 0
+
+
+def tune(
+    source: str, kernels: list[Kernel], twin: Callable[[type], nn.Module], inputs: list[Any], device: Device
+) -> Tuned:
+    """`twin` makes a `ModelNew` that shares the reference's weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tuning.py")
+        path.write_text(source)
+        module = run_module("tuning", source, str(path))
+        kernels = [kernel for kernel in kernels if kernel.name in module._TILES]
+        usable = _compile(module, kernels)
+    model, tiles = twin(module.ModelNew), module._TILES
+    tiles.update({name: configs[0] for name, configs in usable.items()})
+    trials: dict[str, list[float | None]] = {}
+    with device.hold(exclusive=True):
+        memory = peak_memory(lambda: model(*inputs), device)
+        for kernel in kernels:
+            if len(usable[kernel.name]) > 1:
+                times = []
+                for config in usable[kernel.name]:
+                    tiles[kernel.name] = config
+                    times.append(measure(lambda: model(*inputs), device))
+                tiles[kernel.name] = usable[kernel.name][times.index(min(times))]
+                trials[kernel.name] = [
+                    times[usable[kernel.name].index(c)] if c in usable[kernel.name] else None for c in kernel.configs
+                ]
+        milliseconds = measure(lambda: model(*inputs), device)
+        device.release_memory()
+    return Tuned(dict(tiles), milliseconds, memory, trials)
+
+
+def _compile(module: ModuleType, kernels: list[Kernel]) -> dict[str, list[Config]]:
+    """The configurations that compile and fit the GPU. Compiling needs only the types, so it does not hold the GPU."""
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+
+    def fits(kernel: Kernel, config: Config) -> bool:
+        function, types = getattr(module, kernel.name), [buffer.dtype for buffer in kernel.buffers]
+        compiled = [function.warmup(*types, grid=(1,), **launch, **config) for launch in kernel.launches]
+        return all(binary.metadata.shared <= properties.shared_memory_per_block_optin for binary in compiled)
+
+    options = [(kernel, config) for kernel in kernels for config in kernel.configs]
+    with ThreadPoolExecutor(
+        _COMPILERS, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)
+    ) as pool:
+        fitting = [
+            option for option, ok in zip(options, pool.map(lambda option: fits(*option), options), strict=True) if ok
+        ]
+    return {kernel.name: [config for owner, config in fitting if owner is kernel] for kernel in kernels}

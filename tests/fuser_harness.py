@@ -1,0 +1,72 @@
+"""Compiles a problem's text in this process, and compares each program with eager mode in float64."""
+
+import copy
+import importlib.util
+import itertools
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from agent.fuser.compiler import compile_model
+from evaluator import Settings
+
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_numbers = itertools.count()
+
+
+def load(source, folder):
+    path = folder / f"module_{next(_numbers)}.py"
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def prepare(source, folder, language, training=True):
+    """The model, with weights away from their defaults, its inputs, and its programs."""
+    device = TRITON_DEVICE if language == "triton" else "cpu"
+    problem = load(source, folder)
+    torch.manual_seed(0)
+    arguments = problem.get_init_inputs()
+    model = problem.Model(*arguments).to(device).train(training)
+    inputs = [value.to(device) if torch.is_tensor(value) else value for value in problem.get_inputs()]
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * (0.5 if parameter.squeeze().ndim <= 1 else 0)
+        settings = Settings(device=device, precision="tf32" if language == "triton" else "fp32")
+        return model, arguments, inputs, compile_model(model, source, arguments, inputs, settings, language)
+
+
+def instantiate(program, model, arguments, folder, tiles=None):
+    fused = load(program.source(tiles), folder).ModelNew(*arguments)
+    fused.load_state_dict(model.state_dict())
+    return fused.to(next(iter(tree_leaves(program.case.inputs))).device).train(model.training)
+
+
+@torch.no_grad()
+def check(source, folder, language, training=True, scale=1.0, choose=lambda configs: configs[0]):
+    model, arguments, inputs, programs = prepare(source, folder, language, training)
+    floats = [torch.is_tensor(value) and value.is_floating_point() for value in inputs]
+    inputs = [value * scale if is_float else value for value, is_float in zip(inputs, floats, strict=True)]
+    exact = copy.deepcopy(model).double()
+    truth = exact(*(value.double() if is_float else value for value, is_float in zip(inputs, floats, strict=True)))
+    for program in programs:
+        tiles = {kernel.name: choose(kernel.configs) for kernel in program.plan.kernels}
+        fused = instantiate(program, model, arguments, folder, tiles)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            got = fused._fused(*copy.deepcopy(inputs))
+        tolerance = 2e-5 if program.approach == "fused tail" else 3e-3  # the others have fp16 operands
+        pairs = zip(tree_leaves((got, list(fused.buffers()))), tree_leaves((truth, list(exact.buffers()))), strict=True)
+        for ours, theirs in pairs:
+            assert ours.shape == theirs.shape
+            size = float(theirs.double().nan_to_num(0, 0, 0).abs().max())
+            torch.testing.assert_close(
+                ours.double(),
+                theirs.double(),
+                rtol=0,
+                atol=tolerance * size + 1e-6 * min(1, scale),
+                equal_nan=True,
+                msg=lambda text, program=program: f"{program.approach}: {text}",
+            )
+    return programs
