@@ -2,13 +2,21 @@
 
 import ast
 import difflib
+import operator
 import symtable
 from collections.abc import Iterator
 from typing import Any
 
 from evaluator.errors import UsageError
+from evaluator.source import globals_read
 
 _Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
+_ARITHMETIC: dict[type, Any] = {
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+    ast.FloorDiv: operator.floordiv,
+    ast.LShift: operator.lshift,
+}
 
 
 def apply_overrides(text: str, overrides: dict[str, Any]) -> str:
@@ -24,7 +32,24 @@ def apply_overrides(text: str, overrides: dict[str, Any]) -> str:
 
 def constants(text: str) -> set[str]:
     """The names that can be set: assigned at module level, and read somewhere."""
-    return _names(text) & _globals_read(symtable.symtable(text, "problem", "exec"))
+    return _names(text) & globals_read(symtable.symtable(text, "problem", "exec"))
+
+
+def value_of(text: str, name: str) -> Any:
+    """The number that a constant is last given, where literals and arithmetic show it. Otherwise None."""
+    statements = [statement for statement in _assignments(ast.parse(text)) if name in _assigned(statement)]
+    last = statements[-1] if statements else None
+    value = None if last is None or isinstance(last, ast.AugAssign) else _own_value(last, name) or last.value
+    return _number(value)
+
+
+def _number(node: ast.expr | None) -> Any:
+    if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
+        return node.value
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+        left, right = _number(node.left), _number(node.right)
+        return _ARITHMETIC[type(node.op)](left, right) if left and right else None
+    return None
 
 
 def _check_settable(text: str, name: str) -> None:
@@ -40,11 +65,6 @@ def _check_settable(text: str, name: str) -> None:
 
 def _names(text: str) -> set[str]:
     return {name for statement in _assignments(ast.parse(text)) for name in _assigned(statement)}
-
-
-def _globals_read(table: symtable.SymbolTable) -> set[str]:
-    read = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global()}
-    return read.union(*map(_globals_read, table.get_children()))
 
 
 def _assignments(node: ast.AST) -> Iterator[_Assignment]:

@@ -1,6 +1,7 @@
 """What can be told from a candidate's source without running it."""
 
 import ast
+import symtable
 import warnings
 
 from evaluator.errors import Failure
@@ -16,6 +17,11 @@ def parse(source: str) -> ast.Module:
             return ast.parse(source, "candidate.py")
     except (ValueError, RecursionError, MemoryError) as error:
         raise SyntaxError(str(error) or "nested too deeply") from None
+
+
+def globals_read(table: symtable.SymbolTable) -> set[str]:
+    read = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global()}
+    return read.union(*map(globals_read, table.get_children()))
 
 
 def check_source(source: str) -> None:

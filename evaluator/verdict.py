@@ -39,6 +39,8 @@ class KernelTime(BaseModel):
     name: str
     ms: float
     own: bool
+    registers: int | None = None
+    stack_bytes: int | None = None  # spilled registers, and arrays that are indexed at run time
 
 
 class Verdict(BaseModel):
@@ -50,6 +52,7 @@ class Verdict(BaseModel):
     clock_resolution_ms: float | None = None
     own_kernel_share: float | None = None
     kernels: list[KernelTime] = []
+    baseline_kernels: dict[str, list[KernelTime]] = {}
     trials: list[TrialResult] = []
     left_out: dict[str, str] = {}  # trials and baselines that gave no evidence, and why
     labels: dict[str, str] = {}

@@ -17,10 +17,8 @@ def fuse(problem: Problem, settings: Settings, language: str) -> dict[str, Any]:
     """`programs` in the order in which to try them, and `notes` on what was left out."""
     device = open_device(settings.device)
     apply_policy(settings)
-    with device.hold(exclusive=False):
-        reference = Reference(problem, settings)
-        inputs = reference.draw(0)
-        device.release_memory()
+    reference = Reference(problem, settings, device)
+    inputs = reference.draw(0)
     try:
         programs = compile_model(reference.model, problem.source, reference.init_arguments, inputs, settings, language)
     except Declined as reason:
@@ -42,7 +40,7 @@ def _tune_all(programs: list[Program], model: nn.Module, inputs: list[Any], devi
             tuned.append((program, tune(program.source(), program.plan.kernels, twin, inputs, device)))
         except Exception as error:
             notes.append(f"The fuser's '{program.approach}' does not run: {type(error).__name__}: {str(error)[-300:]}")
-    with device.hold(exclusive=False):
+    with device.hold("shared"):
         budget = peak_memory(lambda: model(*inputs), device) * 1.01 + 2**20
     lean = [entry for entry in tuned if entry[1].peak_memory_bytes <= budget] or tuned
     notes += [

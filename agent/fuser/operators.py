@@ -35,7 +35,7 @@ POINTWISE = {
     "neg": _everywhere("-{0}"),
     "square": _everywhere("{0} * {0}"),
     "abs": Operator("tl.abs({0})", "fabsf({0})", "torch.abs({0})"),
-    "exp": Operator("tl.exp({0})", "expf({0})", "torch.exp({0})", increasing=True),
+    "exp": Operator("_exp({0})", "expf({0})", "torch.exp({0})", increasing=True),
     "log": Operator("tl.log({0})", "logf({0})", "torch.log({0})"),
     "sqrt": Operator("tl.sqrt({0})", "sqrtf({0})", "torch.sqrt({0})"),
     "rsqrt": Operator("tl.rsqrt({0})", "1 / sqrtf({0})", "torch.rsqrt({0})"),

@@ -54,7 +54,7 @@ def tune(
     model, tiles = twin(module.ModelNew), module._TILES
     tiles.update({name: configs[0] for name, configs in usable.items()})
     trials: dict[str, list[float | None]] = {}
-    with device.hold(exclusive=True):
+    with device.hold("exclusive"):
         memory = peak_memory(lambda: model(*inputs), device)
         for kernel in kernels:
             if len(usable[kernel.name]) > 1:

@@ -15,6 +15,7 @@ from torch.autograd.profiler import record_function
 from torch.profiler import ProfilerActivity
 from torch.profiler import profile as torch_profile
 
+from evaluator.contender.resources import with_resources
 from evaluator.runtime.device import Device
 from evaluator.verdict import KernelTime
 
@@ -26,9 +27,10 @@ _LIBRARY_MARKS = (
 )
 
 
-def profile(forward: Callable[[], object], device: Device, build: Path) -> list[KernelTime]:
+def profile(forward: Callable[[], object], device: Device, build: Path | None) -> list[KernelTime]:
     times = _on_cpu(forward, build) if device.name == "cpu" else _on_gpu(forward, device)
-    return [KernelTime(name=name[:200], ms=micros / 1e3, own=own) for (name, own), micros in times.most_common()]
+    kernels = [KernelTime(name=name[:200], ms=micros / 1e3, own=own) for (name, own), micros in times.most_common()]
+    return with_resources(kernels, build) if build and device.name != "cpu" else kernels
 
 
 def _on_gpu(forward: Callable[[], object], device: Device) -> Counter[tuple[str, bool]]:
@@ -45,7 +47,7 @@ def _on_gpu(forward: Callable[[], object], device: Device) -> Counter[tuple[str,
     return times
 
 
-def _on_cpu(forward: Callable[[], object], build: Path) -> Counter[tuple[str, bool]]:
+def _on_cpu(forward: Callable[[], object], build: Path | None) -> Counter[tuple[str, bool]]:
     with torch_profile(activities=[ProfilerActivity.CPU]) as profiler, _mark_ctypes(), _mark_extensions(build):
         forward()
     times: Counter[tuple[str, bool]] = Counter()
@@ -79,7 +81,7 @@ def _mark_ctypes() -> Iterator[None]:
 
 
 @contextmanager
-def _mark_extensions(build: Path) -> Iterator[None]:
+def _mark_extensions(build: Path | None) -> Iterator[None]:
     # torch does not enter the extensions that it builds in sys.modules.
     modules = (value for value in gc.get_objects() if type(value) is ModuleType)
     built = {

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import callback_handler
 from torch.utils._pytree import tree_map_only
 
 from evaluator.contender import diagnosis, guards, profiling
@@ -114,10 +115,21 @@ class BaselineRunner(Runner):
         super().__init__(settings)
         self._factory = load_problem(problem).Model
 
-    def add_compiled(self, name: Baseline) -> None:
+    def add_compiled(self, name: Baseline, inputs: list[Any]) -> None:
+        """Compiling needs no GPU, but autotuning needs it undisturbed, or the baseline would be slower than it is."""
         # CUDA graphs would add a copy of each input to the call, and launching is already overlapped.
         mode = "max-autotune-no-cudagraphs" if name == "max-autotune" else None
         self._variants[name] = torch.compile(self._model, mode=mode, dynamic=False)
+        callback_handler.clear()
+        if name == "compile":  # it tunes only when its kernels first run
+            callback_handler.register_start_callback(lambda _: self._device.claim("none"))
+            callback_handler.register_end_callback(lambda _: self._device.claim("exclusive"))
+        with self._device.hold("exclusive" if name == "max-autotune" else "none"):
+            self._prepare(inputs, 0, name)()
+        self._device.release_memory()
+
+    def profile(self, inputs: list[Any], seed: int, variant: str) -> list[KernelTime]:
+        return profiling.profile(self._prepare(inputs, seed, variant), self._device, None)
 
 
 class CandidateRunner(Runner):
@@ -159,8 +171,6 @@ class CandidateRunner(Runner):
 
 def _watch_compilers() -> None:
     """Triton and torch.compile build inside the first call."""
-    from torch._dynamo import callback_handler
-
     callback_handler.register_start_callback(lambda _: report_compiling(True))
     callback_handler.register_end_callback(lambda _: report_compiling(False))
     try:

@@ -9,6 +9,13 @@ from evaluator.facts import Machine
 from evaluator.process.sandbox import Grants, confine
 
 
+def start_cuda(device: str) -> None:
+    from cuda.bindings import driver
+
+    driver.cuInit(0)
+    driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(int(device.removeprefix("cuda:")))[1])
+
+
 def enter_sandbox(grants: Grants, machine: Machine, build: Path, scratch: Path) -> None:
     os.chdir(scratch)
     tempfile.tempdir = None

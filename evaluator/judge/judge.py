@@ -42,9 +42,7 @@ class Judge:
         self._lost_baselines: dict[str, str] = {}
         policy.apply_policy(settings)
         self._check_memory()
-        with self._device.hold(exclusive=False):
-            self._reference = Reference(problem, settings)
-            self._device.release_memory()
+        self._reference = Reference(problem, settings, self._device)
         if not self._reference.repeats:
             raise ProblemError(
                 f"Problem {problem.name} is unverifiable: two calls with the same inputs and seed give different "
@@ -76,7 +74,7 @@ class Judge:
                 CandidateWorker(
                     self._spawner, source, folder, self._settings, self._machine, sanitizer.COMMAND
                 ) as worker,
-                self._device.hold(exclusive=False),
+                self._device.hold("shared"),
             ):
                 try:
                     Contender(worker, self._stage).call(self._reference.draw(new_seed()), new_seed())
@@ -91,7 +89,7 @@ class Judge:
     @cached_property
     def _description(self) -> Description:
         reference = self._reference
-        with self._device.hold(exclusive=True):
+        with self._device.hold("exclusive"):
             memory_floor, compute_floor = floors(reference.cost, self._device, self._settings)
             self._device.release_memory()
         return Description(
@@ -117,32 +115,45 @@ class Judge:
         worker = Worker(self._spawner)
         worker.start("evaluator.contender.runner:BaselineRunner", settings=self._settings, problem=self._problem)
         baselines = Contender(worker, self._stage)
-        for name in self._settings.baselines:
+        for name in dict.fromkeys(self._settings.baselines):
             if name != "eager":
                 try:
-                    baselines.tell("add_compiled", name=name)
-                    baselines.call(self._reference.draw(0), 0, variant=name)
+                    baselines.tell("add_compiled", name=name, inputs=self._fresh_slots())
                 except FusewrightError as error:
                     lines = [line for line in str(error).splitlines() if "Error" in line or "Compiler" in line]
                     self._lost_baselines[name] = f"torch.compile failed: {(lines or [str(error)])[-1][:300]}"
         return baselines
 
+    @property
+    def _baseline_names(self) -> list[str]:
+        return [
+            name for name in dict.fromkeys(("eager", *self._settings.baselines)) if name not in self._lost_baselines
+        ]
+
+    @cached_property
+    def _baseline_kernels(self) -> dict[str, list[KernelTime]]:
+        kernels = {
+            name: self._profile(self._baselines, variant=name)[:_KERNELS_LISTED] for name in self._baseline_names
+        }
+        self._baselines.tell("release_memory")
+        return kernels
+
     def _judge(self, worker: CandidateWorker) -> Verdict:
-        strict = self._settings.protocol == "strict"
-        with self._device.hold(exclusive=False):
-            candidate = Contender(worker, self._stage)
+        strict, device = self._settings.protocol == "strict", self._device
+        candidate = Contender(worker, self._stage)
+        with device.hold("shared"):
+            worker.on_compiling = lambda compiling: device.claim("none" if compiling else "shared")
             results = self._checks.verify(candidate) if strict else verify_as_kernelbench(self._stage, candidate)
-            if strict:
-                self._baselines.write(self._checks.trials.changed)
-                candidate.write(self._checks.trials.changed)
-            self._baselines.tell("release_memory")
-            self._device.release_memory()
-        with self._device.hold(exclusive=True):
+            worker.on_compiling = lambda _: None
+            device.release_memory()
+        for contender in (self._baselines, candidate):  # the first use compiles the baselines
+            contender.write(self._checks.trials.changed if strict else {})
+        with device.hold("exclusive"):
             race = self._race(candidate, worker)
-        with self._device.hold(exclusive=False):
+        with device.hold("shared"):
             labels = self._labels(candidate, race)
             flags = candidate.ask("changed_flags", dict[str, str])
-            kernels = self._profile(candidate)
+            kernels, baseline_kernels = self._profile(candidate), self._baseline_kernels
             if strict:  # last, because the fences can leave torch.compile and CUDA graphs in another state
                 candidate.tell("check_bounds", inputs=self._fresh_slots(), seed=0)
         total = sum(kernel.ms for kernel in kernels)
@@ -153,6 +164,7 @@ class Judge:
             clock_resolution_ms=race.clock_resolution_ms,
             own_kernel_share=sum(kernel.ms for kernel in kernels if kernel.own) / total if total else None,
             kernels=kernels[:_KERNELS_LISTED],
+            baseline_kernels=baseline_kernels,
             trials=results,
             left_out=(self._checks.trials.left_out if strict else {}) | self._lost_baselines,
             labels=labels,
@@ -160,9 +172,7 @@ class Judge:
         )
 
     def _race(self, candidate: Contender, worker: CandidateWorker) -> Race:
-        names = [
-            name for name in dict.fromkeys(("eager", *self._settings.baselines)) if name not in self._lost_baselines
-        ]
+        names = self._baseline_names
         if self._settings.protocol == "strict":
             stopwatch = Stopwatch(self._stage, self._baselines, names, self._checks.trials.inputs, self._checks.inspect)
         else:
@@ -171,6 +181,7 @@ class Judge:
             return stopwatch.race(candidate, lambda: worker.seconds_left)
         finally:
             self._baselines.tell("release_memory")
+            self._device.release_memory()
 
     def _draw(self, trial: Trial) -> Inputs:
         return self._reference.draw(trial.seed)
@@ -178,8 +189,8 @@ class Judge:
     def _fresh_slots(self) -> Inputs:
         return self._stage.fill(self._reference.draw(new_seed()))
 
-    def _profile(self, candidate: Contender) -> list[KernelTime]:
-        return candidate.ask("profile", list[KernelTime], inputs=self._fresh_slots(), seed=0)
+    def _profile(self, contender: Contender, **options: str) -> list[KernelTime]:
+        return contender.ask("profile", list[KernelTime], inputs=self._fresh_slots(), seed=0, **options)
 
     def _labels(self, candidate: Contender, race: Race) -> dict[str, str]:
         labels = {}

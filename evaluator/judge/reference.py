@@ -16,6 +16,7 @@ from evaluator.judge.cost import Meter, size_of
 from evaluator.limits import MIB
 from evaluator.problem import Problem
 from evaluator.runtime import policy
+from evaluator.runtime.device import Device
 from evaluator.runtime.loading import blame_problem, load_problem
 from evaluator.runtime.messages import describe_weights, named_weights
 from evaluator.runtime.tensors import dense_info, flatten
@@ -36,7 +37,7 @@ def tensors_of(inputs: Inputs) -> list[torch.Tensor]:
 class Reference:
     """A run's results are its outputs, followed by any inputs that the model overwrites. All are contiguous."""
 
-    def __init__(self, problem: Problem, settings: Settings) -> None:
+    def __init__(self, problem: Problem, settings: Settings, device: Device) -> None:
         self.problem, self.settings = problem, settings
         self.module = load_problem(problem)
         with blame_problem(problem, "fails in get_init_inputs() or in Model's constructor"):
@@ -46,9 +47,10 @@ class Reference:
         self.weight_infos = describe_weights(self.model)
         self.parameters = {weight.name for weight in self.weight_infos if weight.is_parameter}
         self.initial: Weights = {name: weight.detach() for name, weight in named_weights(self.model).items()}
-        with blame_problem(problem, "fails in forward()"):
+        with device.hold("shared"), blame_problem(problem, "fails in forward()"):
             self._observe()
-        self._rows = self._rows_per_slice()
+            self._rows = self._rows_per_slice()
+        device.release_memory()
 
     def draw(self, seed: int, variant: str | None = None) -> Inputs:
         """The problem's own inputs, or a variant that it declares."""

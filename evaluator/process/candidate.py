@@ -4,6 +4,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
@@ -35,7 +36,8 @@ class CandidateWorker(Worker):
         wrapper: list[str] | None = None,
     ) -> None:
         super().__init__(spawner)
-        self._settings = settings
+        self.on_compiling: Callable[[bool], None] = lambda _: None
+        self._settings, self._wrapped = settings, bool(wrapper)
         self._scratch = Path(tempfile.mkdtemp(prefix="fusewright-"))
         self._memory_limit = (settings.memory_limit_gb or 0) * limits.GIB or psutil.virtual_memory().total * 0.75
         self._imported = self._compiling = False
@@ -61,6 +63,12 @@ class CandidateWorker(Worker):
     def _restart_under(self, wrapper: list[str]) -> None:
         code = f"import sys; del sys.path[0]; sys.path.append({str(PACKAGE.parent)!r})"
         self.run("evaluator.process.service:become", command=[*wrapper, sys.executable], code=code)
+        # The tool attaches when CUDA starts, by means that the sandbox forbids.
+        self.run("evaluator.contender.setup:start_cuda", device=self._settings.device)
+
+    def pause(self) -> None:
+        if not self._wrapped:  # nothing is timed under a tool, which may not survive being stopped
+            super().pause()
 
     def _request(self, verb: str, name: str, arguments: dict[str, Any], descriptor: int | None = None) -> Any:
         self._since = time.monotonic()
@@ -72,6 +80,8 @@ class CandidateWorker(Worker):
     def _on_message(self, message: dict[str, Any]) -> None:
         self._charge(self._compiling)
         self._compiling = message.get("compiling") is True
+        self.on_compiling(self._compiling)
+        self._since = time.monotonic()  # that may have waited for the GPU
 
     def _on_idle(self) -> None:
         try:

@@ -1,13 +1,14 @@
 """The few things that differ between a CPU and a GPU."""
 
+import ctypes
 import fcntl
 import mmap
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import perf_counter  # bound here, before a candidate can patch `time`
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import psutil
 import torch
@@ -15,14 +16,25 @@ import torch
 from evaluator.limits import MIB
 
 T = TypeVar("T")
+Claim = Literal["none", "shared", "exclusive"]
+_TRIM_THRESHOLD, _MOST_MAPPINGS = -1, -4  # parameters of mallopt
 
 
 def open_device(name: str) -> "Device":
     if name == "cpu":
+        _keep_freed_memory()
         return Device()
     from evaluator.runtime.gpu import Gpu
 
     return Gpu(name)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and the page faults on the next would swamp a timing."""
+    with suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MOST_MAPPINGS, 0)
+        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
 class Device:
@@ -53,10 +65,17 @@ class Device:
             self._filler = torch.ones(self._flush_bytes() // 4, device=self.name)
         self._filler.sum()
 
+    def claim(self, claim: Claim) -> None:
+        """Among fusewright's processes on one GPU, timing needs an exclusive claim and other work a shared one."""
+
     @contextmanager
-    def hold(self, exclusive: bool) -> Iterator[None]:
-        """Keep other fusewright processes' timings, or with `exclusive` all their work, off a GPU."""
-        yield
+    def hold(self, claim: Claim) -> Iterator[None]:
+        self.claim(claim)
+        try:
+            yield
+            self.synchronize()
+        finally:
+            self.claim("none")
 
     def share_memory(self, size: int) -> int:
         """A file descriptor for `size` bytes of this device's memory."""

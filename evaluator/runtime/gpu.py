@@ -2,8 +2,8 @@
 
 import fcntl
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from cuda.bindings import driver
 from evaluator.cache import cache_root
 from evaluator.errors import MachineError
 from evaluator.limits import MIB
-from evaluator.runtime.device import Device
+from evaluator.runtime.device import Claim, Device
 
 T = TypeVar("T")
 
@@ -73,13 +73,13 @@ class Gpu(Device):
         milliseconds = _checked(driver.cuEventElapsedTime(self._start, self._end))
         return result, milliseconds, torch.cuda.max_memory_allocated() - before
 
-    @contextmanager
-    def hold(self, exclusive: bool) -> Iterator[None]:
-        name = f"gpu-{torch.cuda.get_device_properties(self._index).uuid}"
-        with (cache_root() / "locks" / name).open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-            yield
-            self.synchronize()
+    def claim(self, claim: Claim) -> None:
+        fcntl.flock(self._lock, {"none": fcntl.LOCK_UN, "shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX}[claim])
+
+    @cached_property
+    def _lock(self) -> int:
+        path = cache_root() / "locks" / f"gpu-{torch.cuda.get_device_properties(self._index).uuid}"
+        return os.open(path, os.O_CREAT | os.O_RDWR)
 
     def share_memory(self, size: int) -> int:
         properties = driver.CUmemAllocationProp()

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from agent.fuser.emit.geometry import axes_of
-from agent.fuser.emit.kernel import Buffer, Config, Kernel, Memory, conjunction, summand
+from agent.fuser.emit.kernel import Buffer, Kernel, Memory, conjunction, summand
 from agent.fuser.emit.pack import PackKernel
 from agent.fuser.emit.render import render
-from agent.fuser.emit.triton_rows import power_of_two
+from agent.fuser.emit.tiles import conv_tiles
 from agent.fuser.graph import Node, make
 from agent.fuser.index import Index, Position, broadcast, flat, unflat
 from agent.fuser.operators import REDUCTIONS
@@ -50,7 +50,9 @@ class ConvKernel(Kernel):
         self.chunk = "COLUMNS"
         self.before: list[str] = []
         self.after: list[str] = []
-        self.configs = self._configs()
+        self.configs = conv_tiles(
+            self.channels, self.folded, self.columns, self.depth, pack.padded_channels, chain.mixes_channels
+        )
 
         self._sample, self._channel = Index.of("sample", self.batch), Index.of("channel", self.channels)
         self._within_step = unflat(Index.of("step", self.steps), [axis.step for axis in self.axes])
@@ -217,48 +219,3 @@ class ConvKernel(Kernel):
     def _set_grid(self) -> None:
         chunk = "meta['COLUMNS']" if self.chunk == "COLUMNS" else self.chunk
         self.grid = f"{self.batch * self.grid_steps} * triton.cdiv({self.columns}, {chunk}) * triton.cdiv({self.channels}, meta['CHANNELS'])"
-
-    def _configs(self) -> list[Config]:
-        """Tiles of the product as (rows, pixels, warps, stages). PIXELS_FIRST makes the pixels its left operand."""
-        whole = max(16 // self.folded, 8, power_of_two(self.channels))
-        rows = whole * self.folded
-        if rows >= 128:
-            tiles = [
-                (128, 128, 4, 3, 0),
-                (128, 256, 8, 3, 0),
-                (128, 128, 8, 3, 0),
-                (64, 128, 4, 3, 0),
-                (128, 64, 4, 3, 0),
-                (128, 128, 8, 3, 1),
-            ]
-        elif rows == 64:
-            tiles = [
-                (64, 128, 4, 3, 0),
-                (64, 256, 4, 2, 0),
-                (64, 128, 4, 2, 0),
-                (64, 64, 4, 3, 0),
-                (64, 128, 4, 3, 1),
-                (64, 256, 8, 3, 1),
-            ]
-        else:
-            tiles = [
-                (rows, 128, 4, 3, 1),
-                (rows, 256, 4, 2, 1),
-                (rows, 128, 4, 2, 0),
-                (rows, 256, 4, 2, 0),
-                (rows, 64, 2, 3, 0),
-            ]
-        waste = {depth: -self.depth % depth / self.depth for depth in (64, 32, 16)}
-        depth = next((depth for depth, share in waste.items() if share <= 0.15), 16)
-        configs: list[Config] = []
-        for tile_rows, pixels, warps, stages, pixels_first in tiles:
-            channels = whole if self.chain.mixes_channels else min(whole, tile_rows // self.folded)
-            pixels = max(32, min(pixels * tile_rows // (channels * self.folded), pixels, power_of_two(self.columns)))
-            sizes = {
-                "CHANNELS": channels,
-                "COLUMNS": pixels * self.folded,
-                "DEPTH": depth,
-                "PIXELS_FIRST": pixels_first,
-            }
-            configs.append(sizes | {"num_warps": warps, "num_stages": stages})
-        return [config for i, config in enumerate(configs) if config not in configs[:i]]

@@ -7,7 +7,7 @@ import torch
 from agent.fuser.emit.geometry import packed_channels
 from agent.fuser.emit.kernel import Kernel, Memory, conjunction
 from agent.fuser.emit.render import render
-from agent.fuser.emit.triton_rows import power_of_two
+from agent.fuser.emit.tiles import pack_tiles, power_of_two
 from agent.fuser.graph import Node, Shape
 from agent.fuser.index import Index, unflat
 
@@ -33,10 +33,7 @@ class PackKernel(Kernel):
         self.scaled = x.dtype == torch.float32
         self.parts = max(1, min(_PROGRAMS // self.batch, self.pixels * self.block_channels // 8192))
         self.grid = str(self.batch * self.parts)
-        self.configs = [
-            {"PIXELS": values // self.block_channels, "num_warps": warps}
-            for values, warps in [(4096, 4), (2048, 4), (8192, 8)]
-        ]
+        self.configs = pack_tiles(self.block_channels)
 
         padded = unflat(Index.of("pixel", self.pixels), sizes)
         space = [index + -border for index, border in zip(padded, borders, strict=True)]

@@ -1,11 +1,11 @@
 """Pointwise operators, pools and reductions in Triton."""
 
-import math
 from contextlib import AbstractContextManager
 
-from agent.fuser.emit.kernel import Buffer, Config, Memory, conjunction, summand
+from agent.fuser.emit.kernel import Buffer, Memory, conjunction, summand
 from agent.fuser.emit.render import render
 from agent.fuser.emit.rows import Domain, RowsKernel
+from agent.fuser.emit.tiles import power_of_two, row_tiles
 from agent.fuser.graph import Node
 from agent.fuser.index import Index, Position, flat
 from agent.fuser.operators import REDUCTIONS
@@ -13,15 +13,11 @@ from agent.fuser.operators import REDUCTIONS
 LONGEST_RESIDENT_ROW = 16384  # still fits in one block's registers
 
 
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 class TritonRows(RowsKernel):
     def __init__(self, memory: Memory, target: Node, domain: Domain) -> None:
         super().__init__(memory, target, domain)
         self.loops = domain.reduces and not self.can_scan(domain)
-        self.configs = self._configs()
+        self.configs = row_tiles(domain, self.loops)
         self.grid = f"triton.cdiv({domain.height}, meta['ROWS'])"
         if not domain.reduces:
             self.grid += f" * triton.cdiv({domain.width}, meta['COLUMNS'])"
@@ -82,27 +78,3 @@ class TritonRows(RowsKernel):
             f"{buffer.name} + ({offset.code()})" if offset.variables else f"{buffer.name} + tl.zeros([1, 1], tl.int32)"
         )
         self.emit(f"tl.store({address}, {value}{f', {conjunction(conditions)}' if conditions else ''})")
-
-    def _configs(self) -> list[Config]:
-        height, width = power_of_two(self.domain.height), power_of_two(self.domain.width)
-        side_by_side = min(32, power_of_two(self.domain.lanes)) if self.domain.reduces else 1
-        configs: list[Config] = []
-        for values, warps in [(2048, 4), (1024, 8), (8192, 8)]:
-            if self.domain.reduces and not self.loops:
-                columns, rows = width, max(values // width, min(16, side_by_side))
-            elif self.loops:
-                columns, rows = values // side_by_side, side_by_side
-            else:
-                # The widest block that does not leave much of a row's last one empty.
-                fits = (
-                    2**n
-                    for n in range(13, -1, -1)
-                    if 2**n <= values and -self.domain.width % 2**n <= self.domain.width / 8
-                )
-                columns = next(fits)
-                rows = values // columns
-            rows = min(rows, height)
-            warps = max(1, min(32, rows * columns // 64, warps * math.ceil(rows * columns / max(values, 4096))))
-            configs.append({"ROWS": rows, "COLUMNS": columns, "num_warps": warps})
-        small = math.prod(self.domain.shape) < 2**20  # over in the time of a launch, whatever the tiles
-        return [config for i, config in enumerate(configs) if config not in configs[:i]][: 1 if small else None]

@@ -1,0 +1,147 @@
+"""The commands and their arguments."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from agent.cli import flags
+from agent.cli.flags import Json, with_flags
+from agent.cli.terminal import Remarks, tell
+from agent.options import load_options
+from evaluator import FusewrightError
+
+app = typer.Typer(
+    help="Turns a PyTorch module into verified, faster, fused kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+Given = dict[str, Any]
+_PROBLEM_HELP = "A built-in name, a file or a folder."
+OneProblem = Annotated[str, typer.Argument(metavar="PROBLEM", help="A built-in name or a file.")]
+Problems = Annotated[list[str] | None, typer.Argument(metavar="PROBLEM...", help=_PROBLEM_HELP)]
+Files = Annotated[
+    list[Path], typer.Argument(metavar="FILE...", help="Python source or a whole reply; - for standard input.")
+]
+
+
+@app.command()
+@with_flags(flags.SEARCH, flags.JUDGING, flags.MODEL)
+def run(
+    given: Given,
+    problems: Problems = None,
+    resume: Annotated[str | None, typer.Option(metavar="RUN", help="Carry on a run that was stopped.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Search for a faster kernel, and store the best."""
+    from agent.cli import searching
+
+    raise typer.Exit(searching.run(problems or [], resume, given, as_json))
+
+
+@app.command("eval")
+@with_flags(flags.JUDGING)
+def evaluate(given: Given, problem: OneProblem, files: Files, as_json: Json = False) -> None:
+    """Judge candidates, and store nothing."""
+    from agent.cli import judging
+
+    raise typer.Exit(judging.evaluate(problem, files, load_options(given), as_json))
+
+
+@app.command()
+@with_flags(flags.JUDGING, flags.PROMPTING)
+def prompt(given: Given, problem: OneProblem, as_json: Json = False) -> None:
+    """Print the next prompt, with feedback on the attempts so far."""
+    from agent.cli import judging
+
+    raise typer.Exit(judging.prompt(problem, load_options(given), as_json))
+
+
+@app.command()
+@with_flags(flags.AUTHOR, flags.JUDGING)
+def submit(given: Given, problem: OneProblem, files: Files, as_json: Json = False) -> None:
+    """Judge candidates, record them as attempts, and store the best."""
+    from agent.cli import judging
+
+    raise typer.Exit(judging.submit(problem, files, load_options(given), as_json))
+
+
+@app.command()
+@with_flags(flags.JUDGING)
+def leaderboard(
+    given: Given,
+    problem: Annotated[str | None, typer.Argument(metavar="[PROBLEM]", help=_PROBLEM_HELP)] = None,
+    style: Annotated[
+        str, typer.Option("--format", metavar="table|markdown|csv|json", help="How to print it.")
+    ] = "table",
+    as_json: Json = False,
+) -> None:
+    """List the best solution of each problem, or all of one problem's."""
+    from agent.cli import browsing
+
+    raise typer.Exit(browsing.leaderboard(problem, load_options(given), "json" if as_json else style))
+
+
+@app.command()
+@with_flags(flags.GATE, flags.JUDGING)
+def replay(
+    given: Given,
+    problems: Problems = None,
+    update: Annotated[bool, typer.Option("--update", help="Store the new measurements.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Evaluate stored solutions again, and exit 1 if one has regressed."""
+    from agent.cli import judging
+
+    raise typer.Exit(judging.replay(problems or [], load_options(given), update, as_json))
+
+
+@app.command()
+@with_flags(flags.JUDGING)
+def show(
+    given: Given,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A problem, a solution's path or a run.")],
+    source: Annotated[bool, typer.Option("--source", help="Print only the kernel's source.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print a solution with its evidence, or a run's attempts."""
+    from agent.cli import browsing
+
+    raise typer.Exit(browsing.show(name, load_options(given), source, as_json))
+
+
+@app.command()
+@with_flags(flags.WORKSPACE)
+def problems(given: Given, as_json: Json = False) -> None:
+    """List the built-in problems."""
+    from agent.cli import browsing
+
+    raise typer.Exit(browsing.problems(as_json))
+
+
+@app.command()
+@with_flags(flags.JUDGING)
+def doctor(given: Given, as_json: Json = False) -> None:
+    """Say what this machine can do, and what it lacks."""
+    from agent.cli.doctor import doctor
+
+    raise typer.Exit(doctor(load_options(given), as_json))
+
+
+def main() -> None:
+    logger = logging.getLogger("fusewright")
+    logger.addHandler(Remarks())
+    logger.setLevel(logging.INFO)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="fusewright")
+    except FusewrightError as error:
+        tell(f"Error: {error}")
+        sys.exit(error.exit_code)

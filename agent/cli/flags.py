@@ -1,0 +1,92 @@
+"""Options that several commands share. Their defaults and their checks are in agent.options."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from agent.options import Options
+
+# name: (placeholder, help). A switch has no placeholder.
+Flags = dict[str, tuple[str | None, str]]
+
+WORKSPACE: Flags = {"workspace": ("DIR", "Where solutions/, runs/ and fusewright.toml are.")}
+JUDGING: Flags = {
+    "device": ("auto|cpu|cuda[:N]", "Where to run."),
+    "backend": ("cuda|triton|cpp", "What a model writes. Triton on a GPU and C++ on a CPU, unless set."),
+    "precision": ("default|fp32|tf32|fp16|bf16", "The lowest precision allowed, for baselines too."),
+    "protocol": ("strict|kernelbench", "Our checks, or only KernelBench's."),
+    "mode": ("default|eval", "The mode that the constructor leaves, or inference mode."),
+    "set": ("NAME=VALUE", "Replace a constant of the problem. May be repeated."),
+    "baselines": ("LIST", "From eager, compile and max-autotune."),
+    "timeout": ("SECONDS", "For one candidate's run, builds apart."),
+    "build_timeout": ("SECONDS", "For one candidate's build."),
+    "memory_limit_gb": ("GIB", "A candidate's host memory. Three quarters of the machine's, unless set."),
+    "require_sandbox": (None, "Refuse to judge where the sandbox is incomplete."),
+    **WORKSPACE,
+}
+AUTHOR: Flags = {"author": ("NAME", "Who wrote the candidates, for the record.")}
+PROMPTING: Flags = {"prompt_tokens": ("N", "Leave parts of the prompt out to stay within this.")}
+SEARCH: Flags = {
+    "model": ("NAME", "A model behind an OpenAI-compatible endpoint. The key is read from OPENAI_API_KEY."),
+    "base_url": ("URL", "The endpoint. OPENAI_BASE_URL or OpenAI's, unless set."),
+    "command": ("CMD", "Instead of --model: a shell command that reads a prompt and prints a reply."),
+    "fuser": (None, "Start from the built-in fuser's kernel."),
+    "turns": ("N", "Rounds of asking the model."),
+    "width": ("N", "Candidates a turn."),
+    "max_minutes": ("N", "Start no turn after this long."),
+    "max_tokens": ("N", "Start no turn after this many tokens in all."),
+    "max_cost": ("N", "Start no turn after spending this much."),
+    "plateau": ("N", "Stop after this many turns without a gain."),
+    "near_floor": ("FACTOR", "Stop within this factor of the hardware's floor."),
+    **AUTHOR,
+}
+MODEL: Flags = {
+    "api": ("auto|chat|responses", "Which of OpenAI's APIs to speak."),
+    "temperature": ("N", "Sent only if set."),
+    "top_p": ("N", "Sent only if set."),
+    "reasoning_effort": ("LEVEL", "Sent only if set."),
+    "reply_tokens": ("N", "The most tokens in a reply. Sent only if set."),
+    "reply_timeout": ("SECONDS", "The deadline for one reply."),
+    "retries": ("N", "Tries after a failure that can pass."),
+    "input_price": ("N", "For a million tokens, where the provider reports no cost."),
+    "output_price": ("N", "For a million tokens, likewise."),
+    **PROMPTING,
+}
+GATE: Flags = {"max_loss": ("SHARE", "Fail a kernel that has lost more than this share of its speed-up.")}
+
+Json = Annotated[bool, typer.Option("--json", help="One JSON object a line on standard output, and nothing else.")]
+
+
+def with_flags(*groups: Flags) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command these options. Those that the user typed reach it as the dictionary `given`."""
+    added = [_parameter(name, *entry) for flags in groups for name, entry in flags.items()]
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def wrapper(**values: Any) -> Any:
+            given = {parameter.name: values.pop(parameter.name) for parameter in added}
+            return command(given={name: value for name, value in given.items() if value not in (None, [])}, **values)
+
+        own = [
+            p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(command).parameters.values() if p.name != "given"
+        ]
+        wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        return wrapper
+
+    return decorate
+
+
+def _parameter(name: str, placeholder: str | None, text: str) -> inspect.Parameter:
+    default = Options.model_fields[name].default if name != "set" else None
+    if placeholder and default is not None:
+        text += f" Default: {','.join(default) if isinstance(default, tuple) else default}."
+    flag = f"--{name.replace('_', '-')}"
+    option = typer.Option(
+        flag if placeholder else f"{flag}/--no-{flag[2:]}", metavar=placeholder, help=text, show_default=False
+    )
+    kind: Any = (list[str] if name == "set" else str if placeholder else bool) | None
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])

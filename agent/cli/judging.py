@@ -1,0 +1,111 @@
+"""`eval`, `prompt`, `submit` and `replay`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agent import catalogue, manual
+from agent import replay as replaying
+from agent.bench import Bench, candidate_in
+from agent.cli.browsing import select
+from agent.cli.display import Display
+from agent.cli.terminal import describe, say, say_json, tell
+from agent.options import Options
+from agent.results import result_line
+from agent.store.solutions import Solutions
+from evaluator import Evaluator, FusewrightError, Problem, UsageError
+from evaluator.limits import REPLY_BYTES
+from evaluator.text import decode
+
+
+@contextmanager
+def _bench(name: str, options: Options) -> Iterator[Bench]:
+    problem = Problem.load(catalogue.find_one(name), options.overrides)
+    with Evaluator([options.workspace]) as evaluator:
+        yield Bench(evaluator, problem, options)
+
+
+def _read_reply(path: Path) -> str:
+    """Of a file that is too large, only enough to show that it is."""
+    try:
+        with Path("/dev/stdin" if str(path) == "-" else path).open("rb") as file:
+            return decode(file.read(4 * REPLY_BYTES + 8))[: REPLY_BYTES + 1]
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}.") from None
+
+
+def evaluate(name: str, files: list[Path], options: Options, as_json: bool) -> int:
+    candidates = [candidate_in(_read_reply(file)) for file in files]
+    failed = False
+    with _bench(name, options) as bench:
+        for file, verdict in zip(files, bench.evaluate(candidates), strict=True):
+            failed |= not verdict.verified
+            if as_json:
+                say_json(result_line(bench.contest, verdict, file))
+            else:
+                say(f"{file}: {describe(verdict)}")
+    return int(failed)
+
+
+def prompt(name: str, options: Options, as_json: bool) -> int:
+    with _bench(name, options) as bench:
+        text = manual.next_prompt(bench)
+    if as_json:
+        say_json({"problem": bench.problem.name, "prompt": text})
+    else:
+        say(text.rstrip())
+    return 0
+
+
+def submit(name: str, files: list[Path], options: Options, as_json: bool) -> int:
+    replies = [_read_reply(file) for file in files]
+    with _bench(name, options) as bench, Display(as_json) as display:
+        run = manual.submit(bench, replies, display)
+    return int(not all(attempt.time_ms for attempt in run.attempts))
+
+
+def replay(names: list[str], options: Options, update: bool, as_json: bool) -> int:
+    store = Solutions(options.workspace)
+    solutions = [solution for name in names or [None] for solution in select(store, name, options, any_protocol=True)]
+    if not solutions:
+        tell("No stored solution matches, so there is nothing to replay.")
+    code = UsageError.exit_code if store.damaged or (names and not solutions) else 0
+    with Evaluator([options.workspace]) as evaluator:
+        evaluator.machine(options.device)
+        for solution in sorted(
+            solutions, key=lambda solution: (solution.record.contest.problem, solution.record.contest.key)
+        ):
+            try:
+                result = replaying.replay(evaluator, solution, options)
+            except FusewrightError as error:
+                tell(f"Error: {error}")
+                code = max(code, error.exit_code)
+                continue
+            _report(result, as_json)
+            code = max(code, int(bool(result.regression)))
+            if update and result.verdict and result.verdict.verified:
+                tell(f"The record of {replaying.update(result).path} is up to date.")
+    return code
+
+
+def _report(result: replaying.Replay, as_json: bool) -> None:
+    solution, record = result.solution, result.solution.record
+    name = f"{record.contest.problem} ({record.verdict.backend}, {record.origin.author})"
+    if result.verdict is None or result.bench is None:
+        if as_json:
+            say_json({"problem": record.contest.problem, "path": str(solution.path), "skipped": result.skipped})
+        else:
+            say(f"{name}: skipped, {result.skipped}")
+    elif as_json:
+        recorded = {"time_ms": solution.time_ms, "speedups": record.verdict.speedups}
+        more = {"recorded": recorded, "regression": result.regression, "changes": result.changes}
+        say_json(result_line(result.bench.contest, result.verdict, solution.path, **more))
+    else:
+        outcome = (
+            f"REGRESSED: {result.regression}" if result.regression else f"holds: recorded at {solution.time_ms:.4g} ms"
+        )
+        say(
+            "\n    ".join(
+                [f"{name}: {describe(result.verdict)}", outcome, *(f"changed {change}" for change in result.changes)]
+            )
+        )

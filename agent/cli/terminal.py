@@ -1,0 +1,87 @@
+"""Everything that the command line prints goes through here, so that no text can act as markup or a control code."""
+
+import csv
+import json
+import logging
+import re
+import shutil
+import sys
+from typing import Any
+
+from evaluator import Verdict
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile", "max-autotune": "max-autotune"}
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str = "") -> None:
+    print(printable(text), flush=True)
+
+
+def tell(text: str) -> None:
+    """A remark, which must not mix with results."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def say_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value), flush=True)
+
+
+class Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+
+
+def describe(verdict: Verdict) -> str:
+    """A first line that gives the outcome, and indented lines that qualify it."""
+    if not verdict.verified:
+        return "\n    ".join([verdict.status, *verdict.reason.splitlines()])
+    facts = [
+        f"{verdict.time_ms:.4g} ms",
+        *(f"{value:.2f}x {baseline_name(name)}" for name, value in verdict.speedups.items()),
+    ]
+    if verdict.own_kernel_share is not None:
+        facts.append(f"{verdict.own_kernel_share:.0%} in its own kernels")
+    remarks = [
+        *verdict.labels.values(),
+        *(f"no {name} baseline: {why}" for name, why in verdict.left_out.items() if name in _BASELINE_NAMES),
+    ]
+    return "\n    ".join([f"verified  {', '.join(facts)}", *remarks])
+
+
+def baseline_name(name: str) -> str:
+    return _BASELINE_NAMES.get(name, name)
+
+
+def say_table(header: list[str], rows: list[list[str]], style: str = "table") -> None:
+    cells = [[" ".join(printable(cell).split()) for cell in row] for row in (header, *rows)]
+    if style == "csv":  # a spreadsheet would run a cell that starts like a formula
+        csv.writer(sys.stdout, lineterminator="\n").writerows(
+            [["'" * cell.startswith(tuple("=+-@")) + cell for cell in row] for row in cells]
+        )
+    elif style == "markdown":
+        escaped = [
+            [re.sub(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell) for cell in row] for row in cells
+        ]
+        say("\n".join(f"| {' | '.join(row)} |" for row in (escaped[0], ["---"] * len(header), *escaped[1:])))
+    else:
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        if sys.stdout.isatty() and sum(widths) + 2 * len(widths) > shutil.get_terminal_size().columns:
+            _say_folded(cells)
+        else:
+            say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def _say_folded(cells: list[list[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(name, overflow="fold") for name in cells[0]), box=None, pad_edge=False)
+    for row in cells[1:]:
+        table.add_row(*map(Text, row))
+    Console().print(table)

@@ -1,0 +1,1 @@
+"""Whatever writes candidates: a model behind an endpoint, any command, or the fuser."""

@@ -1,0 +1,1 @@
+"""Finds the candidate in what a model wrote."""

@@ -1,0 +1,1 @@
+"""The loop: propose, evaluate, feed back, keep the best."""

@@ -1,0 +1,1 @@
+"""Solutions and runs, as plain files."""

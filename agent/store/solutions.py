@@ -1,0 +1,135 @@
+"""solutions/<problem>/<device>/<name>/ holds a kernel, its problem and its record."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from agent import bundled
+from agent.store.files import slug, temporary_beside, write_text, writing
+from agent.store.records import FORMAT_VERSION, Contest, Record
+from evaluator import Problem, UsageError
+from evaluator.limits import SOURCE_BYTES
+from evaluator.text import digest, read_text
+
+logger = logging.getLogger("fusewright")
+
+
+@dataclass(frozen=True)
+class Solution:
+    folder: Path
+    record: Record
+
+    @property
+    def path(self) -> Path:
+        return self.folder / "kernel.py"
+
+    @property
+    def time_ms(self) -> float:
+        assert self.record.verdict.time_ms
+        return self.record.verdict.time_ms
+
+    def source(self) -> str:
+        source = read_text(self.path, SOURCE_BYTES).rstrip() + "\n"
+        if digest(source) != self.record.source_sha256:
+            raise UsageError(
+                f"{self.path} has changed since it was verified. Restore it, or judge it anew with `submit`."
+            )
+        return source
+
+    def problem(self) -> Problem:
+        contest, path = self.record.contest, self.folder / "problem.py"
+        problem = Problem(name=contest.problem, text=Problem.load(path).text).with_overrides(contest.overrides)
+        if problem.digest != contest.problem_sha256:
+            raise UsageError(f"{path} has changed since the solution was verified. Restore it.")
+        return problem
+
+
+class Solutions:
+    """Reads the workspace's solutions and the bundled ones, and writes only the workspace's."""
+
+    def __init__(self, workspace: Path) -> None:
+        self.root = workspace / "solutions"
+        self.damaged: set[Path] = set()
+
+    def all(self, problem: str | None = None) -> list[Solution]:
+        """Fastest first. A solution that the workspace has too is listed once."""
+        roots = {root.resolve(): root for root in (bundled.SOLUTIONS, self.root)}.values()
+        found = {solution.folder.parts[-3:]: solution for root in roots for solution in self._read(root, problem)}
+        return sorted(found.values(), key=lambda solution: solution.time_ms)
+
+    def rivals(self, contest: Contest, backend: str) -> list[Solution]:
+        """The workspace's solutions that a new one would replace. Merged workspaces can hold several."""
+        alike = (s for s in self._read(self.root, contest.problem) if s.record.contest.key == contest.key)
+        return sorted((s for s in alike if s.record.verdict.backend == backend), key=lambda solution: solution.time_ms)
+
+    @contextmanager
+    def locked(self, contest: Contest) -> Iterator[None]:
+        from filelock import FileLock
+
+        lock = FileLock(self.root / slug(contest.problem) / ".lock")
+        with writing(self.root):
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def add(self, record: Record, source: str, problem: Problem, replacing: list[Solution]) -> Solution:
+        """The folder's name comes from its content, so two workspaces merge by copying."""
+        contest = record.contest
+        name = f"{record.verdict.backend}-{contest.precision}-{contest.key}-{record.source_sha256[:8]}"
+        folder = self.root / slug(contest.problem) / slug(contest.device) / name
+        draft = temporary_beside(folder)
+        for file, text in [
+            ("kernel.py", source),
+            ("problem.py", problem.text),
+            ("record.json", record.model_dump_json(indent=1) + "\n"),
+        ]:
+            write_text((folder if folder.exists() else draft) / file, text)
+        with writing(folder):
+            if draft.exists():
+                draft.rename(folder)
+            for old in replacing:
+                if old.folder != folder:
+                    shutil.rmtree(old.folder.rename(temporary_beside(old.folder)))
+        return Solution(folder, record)
+
+    def _read(self, root: Path, problem: str | None) -> Iterator[Solution]:
+        for folder in sorted(root.glob(f"{slug(problem) if problem else '*'}/*/[!.]*/")):
+            try:
+                if folder.is_dir():
+                    yield load_solution(folder)
+            except UsageError as error:
+                if folder not in self.damaged and folder.exists():  # else another run has just replaced it
+                    self.damaged.add(folder)
+                    logger.warning("%s", error)
+
+
+def load_solution(folder: Path) -> Solution:
+    path = folder / "record.json"
+    text = read_text(path, SOURCE_BYTES)
+    try:
+        record = Record.model_validate_json(text)
+        if record.format_version <= FORMAT_VERSION:
+            return Solution(folder, record)
+    except ValidationError as error:
+        if not _is_newer(text):
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".lstrip(": ")
+            raise UsageError(
+                f"{path} is damaged ({cause}), so it is left out. Restore it, or `submit` the kernel beside it again."
+            ) from None
+    raise UsageError(f"{path} was written by a newer fusewright, so it is left out. Upgrade to read it.")
+
+
+def _is_newer(text: str) -> bool:
+    try:
+        return json.loads(text)["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        return False
