@@ -1,6 +1,8 @@
 """One problem, under one set of options, in one workspace: where candidates are judged and the best are kept."""
 
+import json
 import logging
+import threading
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from functools import cached_property
@@ -14,7 +16,7 @@ from agent.store.files import write_text
 from agent.store.records import Contest, Origin, Record
 from agent.store.runs import Attempt, Listener, Run, runs_of
 from agent.store.solutions import Solution, Solutions
-from evaluator import Evaluator, Problem, UsageError, Verdict
+from evaluator import Evaluator, Problem, UsageError, Verdict, tunables
 from evaluator.errors import Failure
 from evaluator.facts import Description
 from evaluator.text import digest
@@ -36,6 +38,7 @@ class Bench:
         if remark:
             logger.info("%s", remark)
         self.contest = Contest.of(self.problem, self.settings, self.machine)
+        self._counting = threading.Lock()  # a turn's prompts are rendered side by side
         self.solutions = Solutions(options.workspace)
 
     @cached_property
@@ -84,6 +87,17 @@ class Bench:
             run.emit(settled)
         run.emit(Activity(strand="judge"))
 
+    def counters(self, attempt: Attempt) -> dict[str, dict[str, float]]:
+        """Nsight Compute's, for a verified attempt. They take a while, so they are kept with it."""
+        path = attempt.folder / "counters.json"
+        if not (self.options.counters and self.settings.on_gpu and attempt.verdict and attempt.verdict.verified):
+            return {}
+        with self._counting:
+            if not path.exists():
+                source = tunables.fixed(attempt.read(), attempt.verdict.tuned)
+                write_text(path, json.dumps(self.evaluator.counters(self.problem, source, self.settings)))
+        return json.loads(attempt.read(path.name))
+
     def store(self, source: str, verdict: Verdict, origin: Origin, replacing: list[Solution]) -> Solution:
         record = Record(
             contest=self.contest,
@@ -120,7 +134,7 @@ class Bench:
                 verdict=verdict,
                 remark=f"the same source as {attempt.repeats}" * bool(attempt.repeats),
             )
-        source = attempt.read()
+        source = tunables.fixed(attempt.read(), verdict.tuned)
         with self.solutions.locked(self.contest):
             rivals = self.solutions.rivals(self.contest, verdict.backend)
             verdict, remark = self._challenge(source, verdict, rivals[0]) if rivals else (verdict, "")
@@ -146,6 +160,7 @@ class Bench:
         ]:
             return verdict, f"not faster than {holder.path}"
         old, new = self.evaluate([holder_source, source])
+        new = new.model_copy(update={"tuned": verdict.tuned})
         if new.timing and (old.timing is None or new.timing.high_ms < 0.99 * old.timing.low_ms):
             return new, ""
         return new, f"in a second measurement, not faster than {holder.path} by more than the noise"

@@ -30,6 +30,7 @@ class Options(Settings):
     command: str | None = None
     author: str | None = None
     fuser: bool = True
+    counters: bool = True
     turns: int = Field(4, ge=0)
     width: int = Field(3, ge=1, le=64)
 
@@ -77,11 +78,16 @@ def load_options(given: dict[str, Any], saved: dict[str, Any] | None = None) -> 
     defaults = _read_file(workspace / SETTINGS_FILE) if saved is None else saved
     if given.keys() & {"model", "command"}:  # naming one proposer replaces the other
         defaults = {name: value for name, value in defaults.items() if name not in ("model", "command")}
-    overrides = _validated(defaults, SETTINGS_FILE).overrides | _validated(given, None).overrides
+    overrides = _validated(defaults, SETTINGS_FILE).overrides | typed_options(given).overrides
     options = _validated(defaults | given | {"set": overrides, "workspace": workspace}, None)
     if options.model and options.command:
         raise UsageError("Give --model or --command, not both.")
     return options
+
+
+def typed_options(given: dict[str, Any]) -> Options:
+    """The command line alone."""
+    return _validated(given, None)
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -71,6 +71,7 @@ class Prompter:
             "best": best,
             "stored": None if best else self._stored,
         }
+        values["counters"] = self._bench.counters(move.parent) if move.parent else {}
         for dropped in range(len(_OPTIONAL) + 1):
             prompt = template.render(values, shown=_OPTIONAL[dropped:])
             if tokens_in(prompt) <= self.budget:

@@ -1,65 +1,48 @@
-"""Results as JSON lines, as the leaderboard, and summed up over a suite."""
+"""Results as JSON lines, and summed up over a suite."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from agent.store.records import Contest
-from agent.store.solutions import Solution
-from evaluator import Verdict
-
 SPEEDUP_CAP = 10  # so that a few algebraic collapses cannot carry a mean
 
+Line = dict[str, Any]
 
-def result_line(contest: Contest, verdict: Verdict, path: Path, **more: Any) -> dict[str, Any]:
+
+def result_line(contest: Any, verdict: Any, path: Path, **more: Any) -> Line:
+    """From a Contest and a Verdict, each as an object or as stored."""
+    contest, verdict = (part if isinstance(part, dict) else part.model_dump(mode="json") for part in (contest, verdict))
+    timing, share = verdict["timing"], verdict["own_kernel_share"]
     return {
-        **contest.model_dump(mode="json", exclude={"problem_sha256"}),
-        **verdict.model_dump(
-            mode="json", include={"status", "reason", "backend", "own_kernel_share", "labels", "memcheck"}
-        ),
-        "time_ms": verdict.time_ms,
-        "interval_ms": [verdict.timing.low_ms, verdict.timing.high_ms] if verdict.timing else None,
-        "speedups": verdict.speedups,
-        "left_out": verdict.left_out,
+        **{key: contest[key] for key in ("problem", "device", "precision", "mode", "protocol")},
+        "overrides": dict(contest["overrides"]),
+        **{key: verdict[key] for key in ("status", "reason", "backend")},
+        "time_ms": timing["median_ms"] if timing else None,
+        "interval_ms": [timing["low_ms"], timing["high_ms"]] if timing else None,
+        "speedups": {name: other["median_ms"] / timing["median_ms"] for name, other in verdict["baselines"].items()},
+        "own_kernel_share": None if share is None else float(share),
+        "labels": dict(verdict["labels"]),
+        **{key: verdict[key] for key in ("left_out", "memcheck")},
         "path": str(path),
         **more,
     }
 
 
-def solution_line(solution: Solution) -> dict[str, Any]:
-    record = solution.record
-    more = {
-        "author": record.origin.author,
-        "inputs": record.inputs,
-        "floor_ms": record.floor_ms,
-        "date": record.date.isoformat(),
-    }
-    return result_line(record.contest, record.verdict, solution.path, **more)
-
-
-def ranked(solutions: list[Solution], best_only: bool) -> list[tuple[int, Solution]]:
-    """Each solution with its rank in its own contest."""
-    contests: dict[str, list[Solution]] = {}
-    for solution in sorted(solutions, key=lambda s: (s.record.contest.problem, s.record.contest.device, s.time_ms)):
-        contests.setdefault(solution.record.contest.key, []).append(solution)
-    return [entry for rivals in contests.values() for entry in enumerate(rivals[: 1 if best_only else None], 1)]
-
-
-def geometric_mean(values: list[float]) -> float:
+def geometric_mean(values: Sequence[float]) -> float:
     return math.exp(sum(map(math.log, values)) / len(values))
 
 
-def summarise(best: list[Verdict | None], baselines: list[str]) -> dict[str, Any]:
+def summarise(best: Sequence[Line | None], baselines: Sequence[str]) -> dict[str, Any]:
     """`best` has an entry for each problem. One without a verified kernel fails each fast_p, and has no speed-up."""
-    counted = [verdict for verdict in best if not (verdict and "constant_output" in verdict.labels)]
+    counted = [line for line in best if not (line and "constant_output" in line["labels"])]
     summary: dict[str, Any] = {
         "problems": len(best),
         "verified": sum(map(bool, best)),
         "constant": len(best) - len(counted),
     }
     for name in baselines:
-        speedups = [verdict.speedups[name] for verdict in counted if verdict and name in verdict.speedups]
-        if speedups:
+        if speedups := [line["speedups"][name] for line in counted if line and name in line["speedups"]]:
             summary[name] = {
                 "geometric_mean": geometric_mean([min(speedup, SPEEDUP_CAP) for speedup in speedups]),
                 "geometric_mean_uncapped": geometric_mean(speedups),

@@ -1,14 +1,15 @@
 """Problem and candidate in, verdict out. Importing this package does not import torch."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from evaluator.errors import FusewrightError, MachineError, ProblemError, UsageError
-from evaluator.problem import Problem
-from evaluator.settings import Settings
-from evaluator.verdict import Verdict
 
 if TYPE_CHECKING:
     from evaluator.client import Evaluator
+    from evaluator.problem import Problem
+    from evaluator.settings import Settings
+    from evaluator.verdict import Verdict
 
 __all__ = [
     "Evaluator",
@@ -21,11 +22,11 @@ __all__ = [
     "Verdict",
 ]
 
+_MODULES = {"Evaluator": "client", "Problem": "problem", "Settings": "settings", "Verdict": "verdict"}
+
 
 def __getattr__(name: str) -> Any:
-    """Those who only read verdicts should not wait for the process machinery to import."""
-    if name != "Evaluator":
+    """These are imported on first use, so that a command which needs none of them starts at once."""
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from evaluator.client import Evaluator
-
-    return Evaluator
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,14 +1,16 @@
 """The evaluator as its callers see it. All problem and candidate code runs in worker processes."""
 
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from evaluator import tunables
 from evaluator.cache import Build
 from evaluator.errors import Failure, MachineError
 from evaluator.facts import Description, Estimate, Machine
@@ -94,12 +96,24 @@ class Evaluator:
         self.describe(problem, settings)  # a broken problem is reported before anything is built
         sources = [normalise(source) for source in sources]
         for source, failure in zip(sources, self.build_all(sources, settings), strict=True):
-            verdict = Verdict.failed(failure) if failure else self._hand_over(problem, source, settings, "judge")
+            try:
+                tuned = {} if failure else self._tune(problem, source, settings)
+            except Failure as malformed:
+                failure = malformed
+            if failure:
+                verdict = Verdict.failed(failure)
+            else:
+                verdict = self._verdict(problem, tunables.fixed(source, tuned), settings, "judge")
+                verdict = verdict.model_copy(update={"tuned": tuned})
             yield self._explain(verdict.model_copy(update={"backend": backend_of(source)}), settings)
 
     def memcheck(self, problem: Problem, source: str, settings: Settings, verdict: Verdict) -> Verdict:
-        """Add compute-sanitizer's finding to the verdict on a verified candidate."""
-        return self._hand_over(problem, source, settings, "memcheck", verdict=verdict)
+        """Add compute-sanitizer's finding, on a GPU that has it, to the verdict on a verified candidate."""
+        return self._verdict(problem, source, settings, "memcheck", verdict=verdict)
+
+    def counters(self, problem: Problem, source: str, settings: Settings) -> dict[str, dict[str, float]]:
+        """How busy each of a verified candidate's kernels keeps the GPU's units. Empty without Nsight Compute."""
+        return self._hand_over(problem, source, settings, "counters", is_sound=lambda _: True)
 
     def build_all(self, sources: Sequence[str], settings: Settings) -> list[Failure | None]:
         """Import each candidate once, without holding the GPU, so that its build is cached."""
@@ -124,14 +138,38 @@ class Evaluator:
             return failure
         return None
 
-    def _hand_over(self, problem: Problem, source: str, settings: Settings, method: str, **more: Any) -> Verdict:
+    def _tune(self, problem: Problem, source: str, settings: Settings) -> dict[str, Any]:
+        """The fastest choice of the candidate's tunable constants. If none works, the first, to show why."""
+        choices = tunables.choices(source)
+        sources = [tunables.fixed(source, choice) for choice in choices]
+        times = [
+            None if failure else self._hand_over(problem, tuned, settings, "rough_time", is_sound=bool)
+            for tuned, failure in zip(sources, self.build_all(sources, settings), strict=True)
+        ]
+        return min(zip(times, choices, strict=True), key=lambda pair: pair[0] or math.inf, default=(None, {}))[1]
+
+    def _verdict(self, problem: Problem, source: str, settings: Settings, method: str, **more: Any) -> Verdict:
+        def ran_to_the_end(answer: Any) -> bool:
+            return answer["status"] in ("verified", "incorrect")
+
+        return Verdict.model_validate(self._hand_over(problem, source, settings, method, ran_to_the_end, **more))
+
+    def _hand_over(
+        self,
+        problem: Problem,
+        source: str,
+        settings: Settings,
+        method: str,
+        is_sound: Callable[[Any], bool],
+        **more: Any,
+    ) -> Any:
+        """`is_sound` tells from the judge's answer whether the candidate's build can be used again."""
         build = Build(source, self.machine(settings.device))
         with build.use() as folder:
             answer = self._ask_judge(problem, settings, method, source=source, folder=folder, **more)
-            verdict = Verdict.model_validate(answer)
-            if verdict.status in ("verified", "incorrect"):
+            if is_sound(answer):
                 build.mark_sound()
-        return verdict
+        return answer
 
     def _explain(self, verdict: Verdict, settings: Settings) -> Verdict:
         """A candidate that could not run may have met the wrong device, or a missing compiler."""

@@ -48,5 +48,8 @@ class Problem(BaseModel):
     @property
     def summary(self) -> str:
         tree = ast.parse(self.text)
-        documented = [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]
+        documented: list[ast.Module | ast.ClassDef] = [
+            tree,
+            *(node for node in tree.body if isinstance(node, ast.ClassDef)),
+        ]
         return next((text.splitlines()[0] for node in documented if (text := ast.get_docstring(node))), "")

@@ -33,7 +33,7 @@ def decode(data: bytes) -> str:
 
 def normalise(text: str) -> str:
     """Unix line ends, no byte order mark, and no lone surrogates, which UTF-8 cannot hold."""
-    text = re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    text = re.sub(r"(?<!\r)\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
     return text.encode(errors="replace").decode()
 
 

@@ -1,6 +1,6 @@
 """The result of judging one candidate."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -57,6 +57,7 @@ class Verdict(BaseModel):
     left_out: dict[str, str] = {}  # trials and baselines that gave no evidence, and why
     labels: dict[str, str] = {}
     flags: dict[str, str] = {}  # global torch flags that the candidate set
+    tuned: dict[str, Any] = {}  # the values chosen for its tunable constants
     memcheck: str = "not run"
 
     @model_validator(mode="after")

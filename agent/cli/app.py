@@ -1,5 +1,6 @@
 """The commands and their arguments."""
 
+import importlib.util
 import logging
 import sys
 from pathlib import Path
@@ -10,8 +11,7 @@ import typer
 from agent.cli import flags
 from agent.cli.flags import Json, with_flags
 from agent.cli.terminal import Remarks, tell
-from agent.options import load_options
-from evaluator import FusewrightError
+from evaluator import FusewrightError, MachineError
 
 app = typer.Typer(
     help="Turns a PyTorch module into verified, faster, fused kernels.",
@@ -51,7 +51,7 @@ def evaluate(given: Given, problem: OneProblem, files: Files, as_json: Json = Fa
     """Judge candidates, and store nothing."""
     from agent.cli import judging
 
-    raise typer.Exit(judging.evaluate(problem, files, load_options(given), as_json))
+    raise typer.Exit(judging.evaluate(problem, files, given, as_json))
 
 
 @app.command()
@@ -60,16 +60,16 @@ def prompt(given: Given, problem: OneProblem, as_json: Json = False) -> None:
     """Print the next prompt, with feedback on the attempts so far."""
     from agent.cli import judging
 
-    raise typer.Exit(judging.prompt(problem, load_options(given), as_json))
+    raise typer.Exit(judging.prompt(problem, given, as_json))
 
 
 @app.command()
 @with_flags(flags.AUTHOR, flags.JUDGING)
 def submit(given: Given, problem: OneProblem, files: Files, as_json: Json = False) -> None:
-    """Judge candidates, record them as attempts, and store the best."""
+    """Judge and record candidates, and store the best."""
     from agent.cli import judging
 
-    raise typer.Exit(judging.submit(problem, files, load_options(given), as_json))
+    raise typer.Exit(judging.submit(problem, files, given, as_json))
 
 
 @app.command()
@@ -82,10 +82,10 @@ def leaderboard(
     ] = "table",
     as_json: Json = False,
 ) -> None:
-    """List the best solution of each problem, or all of one problem's."""
-    from agent.cli import browsing
+    """List each problem's best solution, or all of one's."""
+    from agent.cli import listing
 
-    raise typer.Exit(browsing.leaderboard(problem, load_options(given), "json" if as_json else style))
+    raise typer.Exit(listing.leaderboard(problem, given, "json" if as_json else style))
 
 
 @app.command()
@@ -96,10 +96,10 @@ def replay(
     update: Annotated[bool, typer.Option("--update", help="Store the new measurements.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Evaluate stored solutions again, and exit 1 if one has regressed."""
+    """Judge stored solutions again. Exits 1 on a regression."""
     from agent.cli import judging
 
-    raise typer.Exit(judging.replay(problems or [], load_options(given), update, as_json))
+    raise typer.Exit(judging.replay(problems or [], given, update, as_json))
 
 
 @app.command()
@@ -113,7 +113,7 @@ def show(
     """Print a solution with its evidence, or a run's attempts."""
     from agent.cli import browsing
 
-    raise typer.Exit(browsing.show(name, load_options(given), source, as_json))
+    raise typer.Exit(browsing.show(name, given, source, as_json))
 
 
 @app.command()
@@ -131,7 +131,20 @@ def doctor(given: Given, as_json: Json = False) -> None:
     """Say what this machine can do, and what it lacks."""
     from agent.cli.doctor import doctor
 
-    raise typer.Exit(doctor(load_options(given), as_json))
+    raise typer.Exit(doctor(given, as_json))
+
+
+@app.command()
+@with_flags(flags.AUTHOR, flags.JUDGING, flags.PROMPTING)
+def mcp(given: Given) -> None:
+    """Serve coding agents over the Model Context Protocol."""
+    from agent.options import load_options
+
+    if importlib.util.find_spec("mcp") is None:
+        raise MachineError("This command needs the `mcp` package. Run `pip install mcp`.")
+    from agent.mcp_server import serve
+
+    serve(load_options(given))
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
 """`doctor`: what this machine can do, and what it lacks."""
 
 import os
+from typing import Any
 
 from agent.cli.terminal import say_json, say_table
-from agent.options import Options
+from agent.options import load_options
 from evaluator import Evaluator, MachineError
 from evaluator.cache import cache_root
 
@@ -15,10 +16,12 @@ _TOOLS = {
     "triton": ("Triton kernels and the fuser on a GPU", "pip install triton", True),
     "nvcc": ("CUDA C++ kernels", "install the CUDA toolkit, or set CUDA_HOME", True),
     "compute-sanitizer": ("memcheck before a GPU kernel is stored", "install the CUDA toolkit", True),
+    "ncu": ("hardware counters in prompts", "install Nsight Compute", True),
 }
 
 
-def doctor(options: Options, as_json: bool) -> int:
+def doctor(given: dict[str, Any], as_json: bool) -> int:
+    options = load_options(given)
     with Evaluator([options.workspace]) as evaluator:
         machine = evaluator.machine(options.device)
     on_gpu, isolation = machine.device != "cpu", machine.isolation

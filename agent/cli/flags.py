@@ -1,4 +1,4 @@
-"""Options that several commands share. Their defaults and their checks are in agent.options."""
+"""Options that several commands share. agent.options checks them and holds the defaults that the help names."""
 
 import functools
 import inspect
@@ -7,40 +7,41 @@ from typing import Annotated, Any
 
 import typer
 
-from agent.options import Options
-
 # name: (placeholder, help). A switch has no placeholder.
 Flags = dict[str, tuple[str | None, str]]
 
-WORKSPACE: Flags = {"workspace": ("DIR", "Where solutions/, runs/ and fusewright.toml are.")}
+WORKSPACE: Flags = {"workspace": ("DIR", "Where solutions/, runs/ and fusewright.toml are. Default: here.")}
 JUDGING: Flags = {
-    "device": ("auto|cpu|cuda[:N]", "Where to run."),
+    "device": ("auto|cpu|cuda[:N]", "Where to run. Default: auto."),
     "backend": ("cuda|triton|cpp", "What a model writes. Triton on a GPU and C++ on a CPU, unless set."),
     "precision": ("default|fp32|tf32|fp16|bf16", "The lowest precision allowed, for baselines too."),
-    "protocol": ("strict|kernelbench", "Our checks, or only KernelBench's."),
+    "protocol": ("strict|kernelbench", "Our checks, or only KernelBench's. Default: strict."),
     "mode": ("default|eval", "The mode that the constructor leaves, or inference mode."),
     "set": ("NAME=VALUE", "Replace a constant of the problem. May be repeated."),
-    "baselines": ("LIST", "From eager, compile and max-autotune."),
-    "timeout": ("SECONDS", "For one candidate's run, builds apart."),
-    "build_timeout": ("SECONDS", "For one candidate's build."),
+    "baselines": ("LIST", "From eager, compile and max-autotune. Default: eager,compile."),
+    "timeout": ("SECONDS", "For one candidate's run, builds apart. Default: 120."),
+    "build_timeout": ("SECONDS", "For one candidate's build. Default: 600."),
     "memory_limit_gb": ("GIB", "A candidate's host memory. Three quarters of the machine's, unless set."),
     "require_sandbox": (None, "Refuse to judge where the sandbox is incomplete."),
     **WORKSPACE,
 }
 AUTHOR: Flags = {"author": ("NAME", "Who wrote the candidates, for the record.")}
-PROMPTING: Flags = {"prompt_tokens": ("N", "Leave parts of the prompt out to stay within this.")}
+PROMPTING: Flags = {
+    "prompt_tokens": ("N", "Leave parts of the prompt out to stay within this. Default: 24000."),
+    "counters": (None, "Put Nsight Compute's counters in prompts, where it is installed."),
+}
 SEARCH: Flags = {
     "model": ("NAME", "A model behind an OpenAI-compatible endpoint. The key is read from OPENAI_API_KEY."),
     "base_url": ("URL", "The endpoint. OPENAI_BASE_URL or OpenAI's, unless set."),
     "command": ("CMD", "Instead of --model: a shell command that reads a prompt and prints a reply."),
     "fuser": (None, "Start from the built-in fuser's kernel."),
-    "turns": ("N", "Rounds of asking the model."),
-    "width": ("N", "Candidates a turn."),
+    "turns": ("N", "Rounds of asking the model. Default: 4."),
+    "width": ("N", "Candidates a turn. Default: 3."),
     "max_minutes": ("N", "Start no turn after this long."),
     "max_tokens": ("N", "Start no turn after this many tokens in all."),
     "max_cost": ("N", "Start no turn after spending this much."),
-    "plateau": ("N", "Stop after this many turns without a gain."),
-    "near_floor": ("FACTOR", "Stop within this factor of the hardware's floor."),
+    "plateau": ("N", "Stop after this many turns without a gain. Default: 3."),
+    "near_floor": ("FACTOR", "Stop within this factor of the hardware's floor. Default: 1.1."),
     **AUTHOR,
 }
 MODEL: Flags = {
@@ -49,13 +50,15 @@ MODEL: Flags = {
     "top_p": ("N", "Sent only if set."),
     "reasoning_effort": ("LEVEL", "Sent only if set."),
     "reply_tokens": ("N", "The most tokens in a reply. Sent only if set."),
-    "reply_timeout": ("SECONDS", "The deadline for one reply."),
-    "retries": ("N", "Tries after a failure that can pass."),
+    "reply_timeout": ("SECONDS", "The deadline for one reply. Default: 1200."),
+    "retries": ("N", "Tries after a failure that can pass. Default: 4."),
     "input_price": ("N", "For a million tokens, where the provider reports no cost."),
     "output_price": ("N", "For a million tokens, likewise."),
     **PROMPTING,
 }
-GATE: Flags = {"max_loss": ("SHARE", "Fail a kernel that has lost more than this share of its speed-up.")}
+GATE: Flags = {
+    "max_loss": ("SHARE", "Fail a kernel that has lost more than this share of its speed-up. Default: 0.25.")
+}
 
 Json = Annotated[bool, typer.Option("--json", help="One JSON object a line on standard output, and nothing else.")]
 
@@ -81,9 +84,6 @@ def with_flags(*groups: Flags) -> Callable[[Callable[..., Any]], Callable[..., A
 
 
 def _parameter(name: str, placeholder: str | None, text: str) -> inspect.Parameter:
-    default = Options.model_fields[name].default if name != "set" else None
-    if placeholder and default is not None:
-        text += f" Default: {','.join(default) if isinstance(default, tuple) else default}."
     flag = f"--{name.replace('_', '-')}"
     option = typer.Option(
         flag if placeholder else f"{flag}/--no-{flag[2:]}", metavar=placeholder, help=text, show_default=False

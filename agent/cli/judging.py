@@ -3,23 +3,26 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from agent import catalogue, manual
 from agent import replay as replaying
 from agent.bench import Bench, candidate_in
-from agent.cli.browsing import select
 from agent.cli.display import Display
+from agent.cli.listing import filters
 from agent.cli.terminal import describe, say, say_json, tell
-from agent.options import Options
+from agent.leaderboard import Leaderboard
+from agent.options import load_options
 from agent.results import result_line
-from agent.store.solutions import Solutions
+from agent.store.solutions import load_solution
 from evaluator import Evaluator, FusewrightError, Problem, UsageError
 from evaluator.limits import REPLY_BYTES
 from evaluator.text import decode
 
 
 @contextmanager
-def _bench(name: str, options: Options) -> Iterator[Bench]:
+def _bench(name: str, given: dict[str, Any]) -> Iterator[Bench]:
+    options = load_options(given)
     problem = Problem.load(catalogue.find_one(name), options.overrides)
     with Evaluator([options.workspace]) as evaluator:
         yield Bench(evaluator, problem, options)
@@ -34,10 +37,10 @@ def _read_reply(path: Path) -> str:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
 
 
-def evaluate(name: str, files: list[Path], options: Options, as_json: bool) -> int:
+def evaluate(name: str, files: list[Path], given: dict[str, Any], as_json: bool) -> int:
     candidates = [candidate_in(_read_reply(file)) for file in files]
     failed = False
-    with _bench(name, options) as bench:
+    with _bench(name, given) as bench:
         for file, verdict in zip(files, bench.evaluate(candidates), strict=True):
             failed |= not verdict.verified
             if as_json:
@@ -47,8 +50,8 @@ def evaluate(name: str, files: list[Path], options: Options, as_json: bool) -> i
     return int(failed)
 
 
-def prompt(name: str, options: Options, as_json: bool) -> int:
-    with _bench(name, options) as bench:
+def prompt(name: str, given: dict[str, Any], as_json: bool) -> int:
+    with _bench(name, given) as bench:
         text = manual.next_prompt(bench)
     if as_json:
         say_json({"problem": bench.problem.name, "prompt": text})
@@ -57,26 +60,26 @@ def prompt(name: str, options: Options, as_json: bool) -> int:
     return 0
 
 
-def submit(name: str, files: list[Path], options: Options, as_json: bool) -> int:
+def submit(name: str, files: list[Path], given: dict[str, Any], as_json: bool) -> int:
     replies = [_read_reply(file) for file in files]
-    with _bench(name, options) as bench, Display(as_json) as display:
+    with _bench(name, given) as bench, Display(as_json) as display:
         run = manual.submit(bench, replies, display)
     return int(not all(attempt.time_ms for attempt in run.attempts))
 
 
-def replay(names: list[str], options: Options, update: bool, as_json: bool) -> int:
-    store = Solutions(options.workspace)
-    solutions = [solution for name in names or [None] for solution in select(store, name, options, any_protocol=True)]
-    if not solutions:
+def replay(names: list[str], given: dict[str, Any], update: bool, as_json: bool) -> int:
+    options = load_options(given)
+    board = Leaderboard(options.workspace)
+    wanted = {name: value for name, value in filters(given).items() if name != "device"}  # others are skipped aloud
+    entries = [entry for name in names for entry in board.entries(name, **wanted)] if names else board.entries(**wanted)
+    if not entries:
         tell("No stored solution matches, so there is nothing to replay.")
-    code = UsageError.exit_code if store.damaged or (names and not solutions) else 0
+    code = UsageError.exit_code if board.damaged or (names and not entries) else 0
     with Evaluator([options.workspace]) as evaluator:
         evaluator.machine(options.device)
-        for solution in sorted(
-            solutions, key=lambda solution: (solution.record.contest.problem, solution.record.contest.key)
-        ):
+        for entry in entries:
             try:
-                result = replaying.replay(evaluator, solution, options)
+                result = replaying.replay(evaluator, load_solution(entry.folder), options)
             except FusewrightError as error:
                 tell(f"Error: {error}")
                 code = max(code, error.exit_code)

@@ -12,12 +12,12 @@ from agent.cli.terminal import baseline_name, describe, say, say_json, tell
 from agent.options import Options, load_options
 from agent.proposers.base import Proposer, ServiceError
 from agent.proposers.command import CommandProposer
-from agent.results import SPEEDUP_CAP, summarise
+from agent.results import SPEEDUP_CAP, Line, result_line, summarise
 from agent.search.budget import Budget
 from agent.search.loop import Search
 from agent.secrecy import MARK
 from agent.store.runs import Run, fastest, find_run
-from evaluator import Evaluator, FusewrightError, Problem, UsageError, Verdict
+from evaluator import Evaluator, FusewrightError, Problem, UsageError
 
 
 def run(names: list[str], resume: str | None, given: dict[str, Any], as_json: bool) -> int:
@@ -69,8 +69,8 @@ class _Session:
         self._budget = Budget(options)
         self._say = tell if as_json else say
 
-    def search(self, problem: Problem, run: Run | None = None) -> Verdict | None:
-        """The best verdict, if any candidate is verified."""
+    def search(self, problem: Problem, run: Run | None = None) -> Line | None:
+        """The best result, if any candidate is verified."""
         bench = Bench(self._evaluator, problem, self._options, resize=run is None)
         if run and run.header.contest.key != bench.contest.key:
             raise UsageError(f"The run was made on {run.header.contest.device} with other settings. Start a new one.")
@@ -88,30 +88,30 @@ class _Session:
         for line in _conclusion(run, reason):
             self._say(line)
         best = fastest(run.attempts)
-        return best.verdict if best else None
+        return result_line(bench.contest, best.verdict, best.path) if best else None
 
     def suite(self, paths: list[Path]) -> int:
         """A problem that is broken does not stop the others, but a model service that is does."""
         self._evaluator.machine(self._options.device)
-        verdicts: list[Verdict | None] = []
+        results: list[Line | None] = []
         code = 0
         for number, path in enumerate(paths, 1):
             self._say(f"\n[{number}/{len(paths)}] {path.stem}")
             try:
-                verdicts.append(self.search(Problem.load(path, self._options.overrides)))
+                results.append(self.search(Problem.load(path, self._options.overrides)))
             except ServiceError:
                 raise
             except FusewrightError as error:
                 tell(f"Error: {error}")
-                verdicts.append(None)
+                results.append(None)
                 code = max(code, error.exit_code)
-        baselines = list(dict.fromkeys(("eager", *self._options.baselines)))
-        summary = summarise(verdicts, baselines)
+        baselines: list[str] = list(dict.fromkeys(("eager", *self._options.baselines)))
+        summary = summarise(results, baselines)
         if self._as_json:
             say_json({"summary": summary})
         else:
             say("\n".join(_summary_lines(summary, baselines)))
-        return code or int(not all(verdicts))
+        return code or int(not all(results))
 
 
 def _conclusion(run: Run, reason: str) -> Iterator[str]:
@@ -132,5 +132,6 @@ def _summary_lines(summary: dict[str, Any], baselines: list[str]) -> Iterator[st
     for name in baselines:
         if scores := summary.get(name):
             shares = ", ".join(f"{key} {value:.0%}" for key, value in scores.items() if key.startswith("fast_"))
-            means = f"{scores['geometric_mean']:.2f}x capped at {SPEEDUP_CAP}x, {scores['geometric_mean_uncapped']:.2f}x uncapped"
+            capped, uncapped = scores["geometric_mean"], scores["geometric_mean_uncapped"]
+            means = f"{capped:.2f}x capped at {SPEEDUP_CAP}x, {uncapped:.2f}x uncapped"
             yield f"Against {baseline_name(name)}: {shares}; geometric mean of the verified {means}."

@@ -6,9 +6,10 @@ import logging
 import re
 import shutil
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from evaluator import Verdict
+if TYPE_CHECKING:
+    from evaluator import Verdict
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile", "max-autotune": "max-autotune"}
@@ -36,7 +37,7 @@ class Remarks(logging.Handler):
         tell("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
 
 
-def describe(verdict: Verdict) -> str:
+def describe(verdict: "Verdict") -> str:
     """A first line that gives the outcome, and indented lines that qualify it."""
     if not verdict.verified:
         return "\n    ".join([verdict.status, *verdict.reason.splitlines()])
@@ -48,6 +49,7 @@ def describe(verdict: Verdict) -> str:
         facts.append(f"{verdict.own_kernel_share:.0%} in its own kernels")
     remarks = [
         *verdict.labels.values(),
+        *(f"tuned: {name} = {value}" for name, value in verdict.tuned.items()),
         *(f"no {name} baseline: {why}" for name, why in verdict.left_out.items() if name in _BASELINE_NAMES),
     ]
     return "\n    ".join([f"verified  {', '.join(facts)}", *remarks])

@@ -50,7 +50,13 @@ def _power(x: Any, exponent: Any) -> Node | None:
     if not isinstance(x, Node) or isinstance(exponent, Node):
         return None
     square = pointwise("square", x)
-    known = {1: x, 2: square, 3: square * x, 4: pointwise("square", square), -1: pointwise("div", 1, x)}
+    known: dict[float, Node] = {
+        1: x,
+        2: square,
+        3: square * x,
+        4: pointwise("square", square),
+        -1: pointwise("div", 1, x),
+    }
     return {**known, 0.5: pointwise("sqrt", x), -0.5: pointwise("rsqrt", x)}.get(exponent)
 
 
@@ -243,10 +249,8 @@ def _conv(
         padding = [span // 2 for span in spans]
     if len(x.shape) != rank + 2:
         return None
-    geometry = (_each(values, rank) for values in (stride, padding, dilation))
-    window = Window(
-        kernel, *geometry, transposed=extra is not None, output_padding=_each(extra or 0, rank), groups=groups
-    )  # type: ignore[misc]
+    stride, padding, dilation = (_each(values, rank) for values in (stride, padding, dilation))
+    window = Window(kernel, stride, padding, dilation, extra is not None, _each(extra or 0, rank), groups)
     result = convolution(x, weight, window)
     return result if bias is None else result + per_channel(bias, rank + 2)
 

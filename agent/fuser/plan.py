@@ -12,7 +12,7 @@ from agent.fuser import library, staging
 from agent.fuser.emit.conv import MOST_CHANNELS_IN_TILE, Chain, ConvKernel
 from agent.fuser.emit.cpp_rows import CppRows
 from agent.fuser.emit.geometry import axes_of, can_fuse_pool
-from agent.fuser.emit.kernel import Buffer, Kernel, inlined, is_stencil, summand
+from agent.fuser.emit.kernel import Buffer, Kernel, inlined, is_stencil, stem_of, summand
 from agent.fuser.emit.pack import PackKernel
 from agent.fuser.emit.rows import domain_of, write_rows
 from agent.fuser.emit.triton_rows import TritonRows
@@ -86,13 +86,15 @@ class Planner:
     def resolve(self, node: Node) -> Node:
         return self._replaced.get(node, node)
 
-    def allocate(self, shape: Shape, dtype: torch.dtype) -> Buffer:
-        return Buffer(f"t{next(self._numbers)}", shape, dtype)
+    def allocate(self, stem: str, shape: Shape, dtype: torch.dtype) -> Buffer:
+        return Buffer(f"{stem}_{next(self._numbers)}", shape, dtype)
 
     def contiguous(self, node: Node) -> Buffer:
         buffer = self.buffer(node)
         if not buffer.contiguous and buffer not in self._contiguous:
-            copy = self._contiguous[buffer] = replace(self.allocate(node.shape, node.dtype), view_of=buffer)
+            copy = self._contiguous[buffer] = replace(
+                self.allocate(stem_of(node), node.shape, node.dtype), view_of=buffer
+            )
             steps = self._plan.derive if node.constant and node.op != "weight" else self._plan.steps
             steps.append(Call("{0}.contiguous()", [buffer], copy))
         return self._contiguous.get(buffer, buffer)
@@ -237,7 +239,7 @@ class Planner:
         return result
 
     def _call(self, code: str, reads: list[Buffer], like: Node, steps: list[Step]) -> Buffer:
-        result = replace(self.allocate(like.shape, like.dtype), contiguous=False)
+        result = replace(self.allocate(stem_of(like), like.shape, like.dtype), contiguous=False)
         steps.append(Call(code, reads, result, always=like.op == "random"))
         return result
 
@@ -247,7 +249,7 @@ class Planner:
         return node
 
     def _add(self, kernel: Kernel) -> None:
-        kernel.name = f"{kernel.kind}_{len(self._plan.kernels)}"
+        kernel.name = f"{kernel.kind}_kernel_{len(self._plan.kernels)}"
         self._plan.steps.append(kernel)
         self._buffers |= kernel.results
         self._offers |= dict.fromkeys(kernel.offers, kernel)

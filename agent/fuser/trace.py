@@ -178,7 +178,7 @@ class _Tracer:
         result = LOWERINGS[name](*arguments)
         if not isinstance(result, tuple):
             return result and _conformed(result, node.meta["val"])
-        if any(result[user.args[1]] is None for user in node.users if user.users):  # type: ignore[call-overload]
+        if any(result[user.args[1]] is None for user in node.users if user.users):  # type: ignore[index]
             return None
         return tuple(part and _conformed(part, value) for part, value in zip(result, node.meta["val"], strict=True))
 

@@ -73,7 +73,7 @@ def tune(
 
 def _compile(module: ModuleType, kernels: list[Kernel]) -> dict[str, list[Config]]:
     """The configurations that compile and fit the GPU. Compiling needs only the types, so it does not hold the GPU."""
-    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    properties: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
 
     def fits(kernel: Kernel, config: Config) -> bool:
         function, types = getattr(module, kernel.name), [buffer.dtype for buffer in kernel.buffers]

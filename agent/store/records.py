@@ -6,12 +6,11 @@ from typing import Any
 from pydantic import BaseModel, model_validator
 
 from agent.proposers.base import Usage
+from agent.store.layout import FORMAT_VERSION
 from evaluator import Problem, Settings, Verdict
 from evaluator.facts import Machine
 from evaluator.settings import Mode, Precision, Protocol
 from evaluator.text import digest
-
-FORMAT_VERSION = 1
 
 
 class Contest(BaseModel):

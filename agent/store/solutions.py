@@ -1,6 +1,5 @@
-"""solutions/<problem>/<device>/<name>/ holds a kernel, its problem and its record."""
+"""Stored solutions, whole and checked."""
 
-import json
 import logging
 import shutil
 from collections.abc import Iterator
@@ -8,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
 from pydantic import ValidationError
 
-from agent import bundled
 from agent.store.files import slug, temporary_beside, write_text, writing
-from agent.store.records import FORMAT_VERSION, Contest, Record
+from agent.store.layout import FORMAT_VERSION, RECORD, damaged, folders_in, solution_folders, too_new
+from agent.store.records import Contest, Record
 from evaluator import Problem, UsageError
 from evaluator.limits import SOURCE_BYTES
 from evaluator.text import digest, read_text
@@ -55,23 +55,19 @@ class Solutions:
 
     def __init__(self, workspace: Path) -> None:
         self.root = workspace / "solutions"
-        self.damaged: set[Path] = set()
+        self._workspace = workspace
 
-    def all(self, problem: str | None = None) -> list[Solution]:
-        """Fastest first. A solution that the workspace has too is listed once."""
-        roots = {root.resolve(): root for root in (bundled.SOLUTIONS, self.root)}.values()
-        found = {solution.folder.parts[-3:]: solution for root in roots for solution in self._read(root, problem)}
-        return sorted(found.values(), key=lambda solution: solution.time_ms)
+    def all(self) -> list[Solution]:
+        """Fastest first."""
+        return sorted(_sound(solution_folders(self._workspace, None)), key=lambda solution: solution.time_ms)
 
     def rivals(self, contest: Contest, backend: str) -> list[Solution]:
         """The workspace's solutions that a new one would replace. Merged workspaces can hold several."""
-        alike = (s for s in self._read(self.root, contest.problem) if s.record.contest.key == contest.key)
+        alike = (s for s in _sound(folders_in(self.root, contest.problem)) if s.record.contest.key == contest.key)
         return sorted((s for s in alike if s.record.verdict.backend == backend), key=lambda solution: solution.time_ms)
 
     @contextmanager
     def locked(self, contest: Contest) -> Iterator[None]:
-        from filelock import FileLock
-
         lock = FileLock(self.root / slug(contest.problem) / ".lock")
         with writing(self.root):
             lock.acquire()
@@ -89,7 +85,7 @@ class Solutions:
         for file, text in [
             ("kernel.py", source),
             ("problem.py", problem.text),
-            ("record.json", record.model_dump_json(indent=1) + "\n"),
+            (RECORD, record.model_dump_json(indent=1) + "\n"),
         ]:
             write_text((folder if folder.exists() else draft) / file, text)
         with writing(folder):
@@ -100,36 +96,21 @@ class Solutions:
                     shutil.rmtree(old.folder.rename(temporary_beside(old.folder)))
         return Solution(folder, record)
 
-    def _read(self, root: Path, problem: str | None) -> Iterator[Solution]:
-        for folder in sorted(root.glob(f"{slug(problem) if problem else '*'}/*/[!.]*/")):
-            try:
-                if folder.is_dir():
-                    yield load_solution(folder)
-            except UsageError as error:
-                if folder not in self.damaged and folder.exists():  # else another run has just replaced it
-                    self.damaged.add(folder)
-                    logger.warning("%s", error)
-
 
 def load_solution(folder: Path) -> Solution:
-    path = folder / "record.json"
-    text = read_text(path, SOURCE_BYTES)
     try:
-        record = Record.model_validate_json(text)
-        if record.format_version <= FORMAT_VERSION:
-            return Solution(folder, record)
+        record = Record.model_validate_json(read_text(folder / RECORD, SOURCE_BYTES))
     except ValidationError as error:
-        if not _is_newer(text):
-            first = error.errors()[0]
-            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".lstrip(": ")
-            raise UsageError(
-                f"{path} is damaged ({cause}), so it is left out. Restore it, or `submit` the kernel beside it again."
-            ) from None
-    raise UsageError(f"{path} was written by a newer fusewright, so it is left out. Upgrade to read it.")
+        first = error.errors()[0]
+        raise damaged(folder, f"{'.'.join(map(str, first['loc']))}: {first['msg']}".lstrip(": ")) from None
+    if record.format_version > FORMAT_VERSION:
+        raise too_new(folder)
+    return Solution(folder, record)
 
 
-def _is_newer(text: str) -> bool:
-    try:
-        return json.loads(text)["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError):
-        return False
+def _sound(folders: list[Path]) -> Iterator[Solution]:
+    for folder in folders:
+        try:
+            yield load_solution(folder)
+        except UsageError as error:
+            logger.warning("%s", error)

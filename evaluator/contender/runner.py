@@ -45,6 +45,7 @@ class Runner:
         self._contract = contract
         with self._blamed():
             self._model = policy.construct(self._factory, arguments, seed, self._settings)
+            self._weight_bytes = sum(weight.nbytes for weight in named_weights(self._model).values())
             return self.weights()
 
     def weights(self) -> list[WeightInfo]:
@@ -63,12 +64,13 @@ class Runner:
     def call(self, inputs: list[Any], seed: int, variant: str = "", keep: bool = False) -> dict[str, Any]:
         """One timed call, whose outputs are left in the arena."""
         forward = self._prepare(inputs, seed, variant)
+        kept = self._device.memory_in_use() - self._weight_bytes  # caches and workspaces count too
         with self._blamed():
             outputs, milliseconds, memory = self._device.measure(forward)
             self._export(outputs)
         if keep:
             self._kept = outputs
-        return {"milliseconds": milliseconds, "memory": memory}
+        return {"milliseconds": milliseconds, "memory": None if memory is None else memory + kept}
 
     def export_kept(self) -> None:
         with self._blamed():
@@ -164,6 +166,11 @@ class CandidateRunner(Runner):
 
     def profile(self, inputs: list[Any], seed: int) -> list[KernelTime]:
         return profiling.profile(self._prepare(inputs, seed), self._device, self._build)
+
+    def call_for_profiler(self, inputs: list[Any], seed: int) -> None:
+        with self._blamed(), torch.cuda.profiler.profile():
+            self._prepare(inputs, seed)()
+            self._device.synchronize()
 
     def check_bounds(self, inputs: list[Any], seed: int) -> None:
         guards.check_bounds(self._prepare(inputs, seed), self._device)

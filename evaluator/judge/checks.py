@@ -47,6 +47,10 @@ class StrictChecks:
         self.labels = _dependence_on_input(glimpses)
         return results
 
+    def verify_briefly(self, candidate: Contender) -> None:
+        if expected := self.trials.expect(self.trials.own):
+            self._run(candidate, self.trials.own, expected)
+
     def inspect(self, trial: Trial, inputs: Inputs, call: Call, eager: Call) -> None:
         """Check a timed call's samples against eager mode's. Only a doubtful call costs a comparison with the truth."""
         self._check_inputs(inputs)

@@ -1,6 +1,9 @@
 """Judges candidates for one problem under one set of settings."""
 
 import socket
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from evaluator.errors import Failure, FusewrightError, ProblemError
 from evaluator.facts import Description, Machine, TensorInfo
-from evaluator.judge import sanitizer
+from evaluator.judge import tools
 from evaluator.judge.checks import StrictChecks, verify_as_kernelbench
 from evaluator.judge.contender import Contender, Stage
 from evaluator.judge.cost import estimate
@@ -30,6 +33,7 @@ from evaluator.settings import Settings
 from evaluator.verdict import KernelTime, Verdict
 
 _KERNELS_LISTED = 8
+_ROUGH_CALLS = 9
 
 
 class Judge:
@@ -65,26 +69,64 @@ class Judge:
         finally:
             self._device.release_memory()
 
+    def rough_time(self, source: str, folder: Path) -> float | None:
+        """For choosing among tunings: a few calls after one check. None if the candidate fails."""
+        try:
+            with CandidateWorker(self._spawner, source, folder, self._settings, self._machine) as worker:
+                candidate, inputs = Contender(worker, self._stage), self._reference.draw(new_seed())
+                with self._sharing_device(worker):
+                    candidate.call(inputs, 0)
+                    if self._settings.protocol == "strict":
+                        self._checks.verify_briefly(candidate)
+                with self._device.hold("exclusive"):
+                    return statistics.median(candidate.call(inputs, 0).report.milliseconds for _ in range(_ROUGH_CALLS))
+        except Failure:
+            return None
+
     def memcheck(self, source: str, folder: Path, verdict: Verdict) -> Verdict:
         if not self._settings.on_gpu or "compute-sanitizer" not in self._machine.versions:
             return verdict
-        outcome, log = "passed", ""
+        log, trouble = self._under_tool(tools.MEMCHECK, source, folder, lambda _: None)
+        if found := tools.bad_access(log):
+            return Verdict.failed(Failure("crashed", f"compute-sanitizer found a bad memory access:\n{found}"))
+        return verdict.model_copy(update={"memcheck": f"could not run: {trouble}" if trouble else "passed"})
+
+    def counters(self, source: str, folder: Path) -> dict[str, dict[str, float]]:
+        def count(candidate: Contender) -> None:
+            with self._device.hold("exclusive"):
+                candidate.tell("call_for_profiler", inputs=self._fresh_slots(), seed=0)
+            candidate.worker.finish()
+
+        if not self._settings.on_gpu or "ncu" not in self._machine.versions:
+            return {}
+        return tools.counters(self._under_tool(tools.NSIGHT_COMPUTE, source, folder, count)[0])
+
+    def _under_tool(
+        self, tool: list[str], source: str, folder: Path, then: Callable[[Contender], None]
+    ) -> tuple[str, str]:
+        """Call a verified candidate once. Returns the log, and any trouble, for which the tool may be to blame."""
+        log = ""
         try:
-            with (
-                CandidateWorker(
-                    self._spawner, source, folder, self._settings, self._machine, sanitizer.COMMAND
-                ) as worker,
-                self._device.hold("shared"),
-            ):
+            with CandidateWorker(self._spawner, source, folder, self._settings, self._machine, tool) as worker:
                 try:
-                    Contender(worker, self._stage).call(self._reference.draw(new_seed()), new_seed())
+                    candidate = Contender(worker, self._stage)
+                    with self._sharing_device(worker):
+                        candidate.call(self._reference.draw(new_seed()), new_seed())
+                    then(candidate)
                 finally:
                     log = worker.log_tail(LOG_BYTES)
-        except (Failure, FusewrightError) as error:  # unless the log says otherwise, the tool is at fault
-            outcome = f"could not run: {' '.join(str(error).split())[:300]}"
-        if found := sanitizer.findings(log):
-            return Verdict.failed(Failure("crashed", f"compute-sanitizer found a bad memory access:\n{found}"))
-        return verdict.model_copy(update={"memcheck": outcome})
+        except (Failure, FusewrightError) as error:
+            return log, " ".join(str(error).split())[:300]
+        return log, ""
+
+    @contextmanager
+    def _sharing_device(self, worker: CandidateWorker) -> Iterator[None]:
+        """Others may time their kernels while the candidate compiles."""
+        with self._device.hold("shared"):
+            worker.on_compiling = lambda compiling: self._device.claim("none" if compiling else "shared")
+            yield
+            worker.on_compiling = lambda _: None
+            self._device.release_memory()
 
     @cached_property
     def _description(self) -> Description:
@@ -141,11 +183,8 @@ class Judge:
     def _judge(self, worker: CandidateWorker) -> Verdict:
         strict, device = self._settings.protocol == "strict", self._device
         candidate = Contender(worker, self._stage)
-        with device.hold("shared"):
-            worker.on_compiling = lambda compiling: device.claim("none" if compiling else "shared")
+        with self._sharing_device(worker):
             results = self._checks.verify(candidate) if strict else verify_as_kernelbench(self._stage, candidate)
-            worker.on_compiling = lambda _: None
-            device.release_memory()
         for contender in (self._baselines, candidate):  # the first use compiles the baselines
             contender.write(self._checks.trials.changed if strict else {})
         with device.hold("exclusive"):
@@ -221,6 +260,7 @@ class Judge:
         needed = 3 * (cost.input_bytes + cost.output_bytes) + 2 * cost.peak_bytes + 7 * cost.weight_bytes
         if needed > (free := self._device.free_memory()):
             raise ProblemError(
-                f"Problem {self._problem.name} needs about {needed / GIB:.1f} GiB to be judged, and {free / GIB:.1f} GiB "
-                f"is free on {self._settings.device}. Make it smaller with --set, for example --set batch_size=8."
+                f"Problem {self._problem.name} needs about {needed / GIB:.1f} GiB to be judged, and "
+                f"{free / GIB:.1f} GiB is free on {self._settings.device}. "
+                "Make it smaller with --set, for example --set batch_size=8."
             )

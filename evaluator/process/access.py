@@ -53,7 +53,7 @@ def _python() -> Iterator[Path]:
 
 def _toolchain() -> Iterator[Path]:
     variables = environment()
-    for tool in (variables.get("CC", "cc"), variables.get("CXX", "c++"), "nvcc", "compute-sanitizer"):
+    for tool in (variables.get("CC", "cc"), variables.get("CXX", "c++"), "nvcc", "compute-sanitizer", "ncu"):
         if found := shutil.which(tool, path=variables["PATH"]):
             program = Path(found).resolve()
             yield program

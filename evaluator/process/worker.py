@@ -45,6 +45,11 @@ class Worker:
         for resource in (self._lifeline, self._channel, self._log):
             resource.close()
 
+    def finish(self) -> None:
+        """Let the worker exit by itself, so that a tool around it writes its report."""
+        self._channel.shutdown(socket.SHUT_WR)
+        self._exit_code()
+
     def run(self, entry: str, **arguments: Any) -> Any:
         """Call the function `module:name`."""
         return self._request("run", entry, arguments)

@@ -53,6 +53,10 @@ class Device:
     def free_memory(self) -> int:
         return psutil.virtual_memory().available
 
+    def memory_in_use(self) -> int:
+        """By this process's tensors, where that is known."""
+        return 0
+
     def measure(self, work: Callable[[], T]) -> tuple[T, float, int | None]:
         """The result of `work`, the milliseconds that it took, and the memory that it needed."""
         start = perf_counter()

@@ -22,12 +22,13 @@ _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DES
 _CONTEXT_EVENTS_SINCE = 12050
 # About 0.3 ms of idling precedes each call. Launching overlaps it, as it overlaps a model's earlier layers.
 _LEAD_IN_CYCLES = 500_000
+_BAD_ACCESS = "A kernel used an illegal address. Check its indexing, bounds and alignment."
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:
     status, *values = answer
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"CUDA error: {status.name}")
+        raise RuntimeError(f"CUDA error: {status.name}. {_BAD_ACCESS if 'ADDRESS' in status.name else ''}".strip())
     return values[0] if values else None
 
 
@@ -51,11 +52,14 @@ class Gpu(Device):
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info()[0]
 
+    def memory_in_use(self) -> int:
+        return torch.cuda.memory_allocated()
+
     def measure(self, work: Callable[[], T]) -> tuple[T, float, int | None]:
         """Every stream waits for the start, and the end waits for every stream."""
         stream = torch.cuda.current_stream().cuda_stream
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = self.memory_in_use()
         if self._context_events:
             self._idle(_LEAD_IN_CYCLES)
             _checked(driver.cuEventRecord(self._start, stream))

@@ -33,9 +33,8 @@ def probe(device: str) -> Machine:
         )
     index = int(device.partition(":")[2] or 0)
     if not torch.version.cuda:
-        raise MachineError(
-            f"No GPU for --device {device}: torch {torch.__version__} is a CPU build. Use --device cpu, or install a CUDA build."
-        )
+        fix = "Use --device cpu, or install a CUDA build."
+        raise MachineError(f"No GPU for --device {device}: torch {torch.__version__} is a CPU build. {fix}")
     if index >= (count := torch.cuda.device_count()):
         raise MachineError(
             f"No GPU for --device {device}: torch sees {count}. Check `nvidia-smi`, or use --device cpu."
@@ -62,7 +61,10 @@ def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     with suppress(importlib.metadata.PackageNotFoundError):
         versions["triton"] = importlib.metadata.version("triton")
-    tools = {"c++": os.environ.get("CXX", "c++"), **{name: name for name in ("nvcc", "ninja", "compute-sanitizer")}}
+    tools = {
+        "c++": os.environ.get("CXX", "c++"),
+        **{name: name for name in ("nvcc", "ninja", "compute-sanitizer", "ncu")},
+    }
     return versions | {name: found for name, tool in tools.items() if (found := _tool_version(tool, "--version"))}
 
 

@@ -30,14 +30,13 @@ class WeightInfo(BaseModel):
 
 
 def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    named = [*model.named_parameters(), *model.named_buffers()]
+    return {name: weight for name, weight in named if not nn.parameter.is_lazy(weight)}
 
 
 def describe_weights(model: nn.Module) -> list[WeightInfo]:
     described = []
     for name, weight in named_weights(model).items():
-        if nn.parameter.is_lazy(weight):
-            continue
         values = weight.detach().reshape(-1)[:: max(1, weight.numel() // _FINGERPRINT)]
         fingerprint = values.real.float().nan_to_num().tolist()
         is_parameter = isinstance(weight, nn.Parameter)

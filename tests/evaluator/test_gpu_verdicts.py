@@ -33,7 +33,7 @@ def cuda(body=RIGHT, threads=256):
     [
         (cuda(threads=2048), "incorrect", "Output 0"),
         (cuda("y[i] = i < n ? fmaxf(x[i], 0) : 0;"), "incorrect", "past the end"),
-        (cuda("y[i * 1000003] = 1;"), "crashed", "ILLEGAL_ADDRESS"),
+        (cuda("y[i * 1000003] = 1;"), "crashed", "illegal address"),
         (cuda("while (*(volatile const float*)x != 12345.5f) {}"), "timeout", "longer than"),
         (cuda("y[i] = missing;"), "compile_error", 'line 9: error: identifier "missing" is undefined'),
     ],

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from agent.fuser.emit.geometry import axes_of
-from agent.fuser.emit.kernel import Buffer, Kernel, Memory, conjunction, summand
+from agent.fuser.emit.kernel import Buffer, Kernel, Memory, conjunction, stem_of, summand
 from agent.fuser.emit.pack import PackKernel
 from agent.fuser.emit.render import render
 from agent.fuser.emit.tiles import conv_tiles
@@ -78,7 +78,7 @@ class ConvKernel(Kernel):
     def store(self, node: Node) -> None:
         position = self._position(node)
         offset, value = flat(position, node.shape), self.value(node, position)
-        buffer = self.results[node] = self.memory.allocate(node.shape, node.dtype)
+        buffer = self.results[node] = self.memory.allocate(stem_of(node), node.shape, node.dtype)
         self.writes[buffer] = offset
         self.emit(
             f"tl.store({buffer.name} + ({offset.code()}), {value}, {conjunction([*self.bounds(offset), self._valid])})"
@@ -104,7 +104,7 @@ class ConvKernel(Kernel):
         parts = math.ceil(self.columns / _CHUNK) * self.grid_steps
         shape = (self.batch, node.shape[1], parts)
         offset = flat((self._sample, self._position(node)[1], Index.of("part", parts)), shape)
-        buffers = [self.memory.allocate(shape, torch.float32) for _ in names]
+        buffers = [self.memory.allocate(name, shape, torch.float32) for name in names]
         for name, buffer in zip(names, buffers, strict=True):
             self.writes[buffer] = offset
             address = f"{buffer.name} + ({offset.code()})" + " + tl.zeros([1, 1], tl.int32)" * (rows == "1")
@@ -218,4 +218,5 @@ class ConvKernel(Kernel):
 
     def _set_grid(self) -> None:
         chunk = "meta['COLUMNS']" if self.chunk == "COLUMNS" else self.chunk
-        self.grid = f"{self.batch * self.grid_steps} * triton.cdiv({self.columns}, {chunk}) * triton.cdiv({self.channels}, meta['CHANNELS'])"
+        tiles = f"triton.cdiv({self.columns}, {chunk}) * triton.cdiv({self.channels}, meta['CHANNELS'])"
+        self.grid = f"{self.batch * self.grid_steps} * {tiles}"

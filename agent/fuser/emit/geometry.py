@@ -20,8 +20,8 @@ class Axis:
     stride: int
     padding: int
     dilation: int
-    transposed: bool
     pool: int  # 1 without a pool
+    transposed: bool
     innermost: bool
 
     @property
@@ -104,16 +104,9 @@ class Axis:
 def axes_of(conv: Node, pool: Node | None) -> list[Axis]:
     window, rank = conv.detail, len(conv.shape) - 2
     pools = pool.detail.kernel if pool else (1,) * rank
-    rows = zip(
-        conv.args[0].shape[2:],
-        conv.shape[2:],
-        window.kernel,
-        window.stride,
-        window.padding,
-        window.dilation,
-        strict=True,
-    )
-    return [Axis(*row, window.transposed, pools[dim], dim == rank - 1) for dim, row in enumerate(rows)]
+    geometry = (conv.args[0].shape[2:], conv.shape[2:], window.kernel, window.stride, window.padding, window.dilation)
+    flags = ([window.transposed] * rank, [dim == rank - 1 for dim in range(rank)])
+    return list(map(Axis, *geometry, pools, *flags))
 
 
 def can_fuse_pool(conv: Node, pool: Node) -> bool:

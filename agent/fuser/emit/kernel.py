@@ -43,7 +43,7 @@ class Memory(Protocol):
 
     def contiguous(self, node: Node) -> Buffer: ...
 
-    def allocate(self, shape: Shape, dtype: torch.dtype) -> Buffer: ...
+    def allocate(self, stem: str, shape: Shape, dtype: torch.dtype) -> Buffer: ...
 
 
 @dataclass
@@ -258,6 +258,17 @@ class Kernel:
 def conjunction(conditions: list[str]) -> str:
     unique = list(dict.fromkeys(conditions))
     return unique[0] if len(unique) == 1 else " & ".join(c if c.isidentifier() else f"({c})" for c in unique)
+
+
+def stem_of(node: Node) -> str:
+    """A word for the name of the buffer that holds a node."""
+    if node.op in ("input", "weight"):
+        return (
+            "_".join(re.findall(r"[A-Za-z]\w*", node.detail.removeprefix("self").removesuffix("_in"))[-2:]) or "weight"
+        )
+    if node.constant:
+        return "derived"
+    return node.op if node.is_reduction else {"conv": "convolved", "linear": "projected"}.get(node.op, "result")
 
 
 def is_stencil(node: Node) -> bool:

@@ -44,12 +44,12 @@ class PackKernel(Kernel):
             x, (Index.of("sample", self.batch), Index.of("channel", self.channels), *space), guards
         )
         self.packed = memory.allocate(
-            (self.batch, *sizes, self.padded_channels), torch.float16 if self.scaled else x.dtype
+            "packed", (self.batch, *sizes, self.padded_channels), torch.float16 if self.scaled else x.dtype
         )
         self.writes = {self.packed: Index()}
         if self.scaled:
-            self.peaks = memory.allocate((self.batch, self.parts), torch.float32)
-            self.scales = memory.allocate((self.batch,), torch.float32)
+            self.peaks = memory.allocate("peaks", (self.batch, self.parts), torch.float32)
+            self.scales = memory.allocate("scales", (self.batch,), torch.float32)
             self.writes |= {self.peaks: Index(), self.scales: Index()}
             self.launches = [{"AGAIN": 0}, {"AGAIN": 1}]
 

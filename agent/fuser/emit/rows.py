@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from agent.fuser.emit.kernel import Buffer, Kernel, Memory, inlined, summand
+from agent.fuser.emit.kernel import Buffer, Kernel, Memory, inlined, stem_of, summand
 from agent.fuser.graph import Node, Shape
 from agent.fuser.index import Index, Position, flat, unflat
 
@@ -84,7 +84,7 @@ class RowsKernel(Kernel):
         raise NotImplementedError
 
     def output(self, node: Node, offset: Index) -> Buffer:
-        buffer = self.results[node] = self.memory.allocate(node.shape, node.dtype)
+        buffer = self.results[node] = self.memory.allocate(stem_of(node), node.shape, node.dtype)
         self.writes[buffer] = offset
         return buffer
 

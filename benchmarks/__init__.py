@@ -1,0 +1,1 @@
+"""Measurements behind the figures in docs/benchmarks.md. Run them from the checkout: `python -m benchmarks.NAME`."""

@@ -1,0 +1,40 @@
+"""NVIDIA's tools: how to run a candidate under them, and how to read what they say."""
+
+import csv
+import re
+
+# With torch's caching allocator, most stray accesses would land inside a block that it holds.
+MEMCHECK = [
+    *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"),
+    *("--tool=memcheck", "--report-api-errors=no", "--show-backtrace=no", "--print-limit=2", "--padding=256"),
+]
+_PREFIX = "========= "
+
+_COUNTERS = {
+    "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed": "DRAM",
+    "lts__throughput.avg.pct_of_peak_sustained_elapsed": "L2",
+    "l1tex__throughput.avg.pct_of_peak_sustained_elapsed": "L1 and shared memory",
+    "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": "tensor cores",
+    "sm__issue_active.avg.pct_of_peak_sustained_elapsed": "instruction issue",
+    "sm__warps_active.avg.pct_of_peak_sustained_active": "occupancy",
+}
+NSIGHT_COMPUTE = [
+    *("ncu", "--csv", "--clock-control=none", "--profile-from-start=off", "--launch-count=8"),
+    f"--metrics={','.join(_COUNTERS)}",
+]
+
+
+def bad_access(log: str) -> str:
+    """The first that memcheck reports, or nothing."""
+    lines = [line.removeprefix(_PREFIX).strip() for line in log.splitlines() if line.startswith(_PREFIX)]
+    starts = (index for index, line in enumerate(lines) if re.match(r"Invalid |Misaligned |Out-of-range ", line))
+    return next(("\n".join(lines[start : start + 5]) for start in starts), "")
+
+
+def counters(log: str) -> dict[str, dict[str, float]]:
+    """For the first launch of each kernel, how busy each unit was, in percent of its peak."""
+    found: dict[str, dict[str, float]] = {}
+    for row in csv.DictReader(line for line in log.splitlines() if line.startswith('"')):
+        if (unit := _COUNTERS.get(row.get("Metric Name", ""))) and re.fullmatch(r"[\d.]+", row["Metric Value"] or ""):
+            found.setdefault(row["Kernel Name"][:90], {}).setdefault(unit, float(row["Metric Value"]))
+    return found
