@@ -2,149 +2,189 @@
 
 import ast
 import re
-import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from evaluator.limits import SOURCE_BYTES
 from evaluator.source import parse
 
-_FENCE = re.compile(r"(?P<before>.*?)(?P<mark>`{3,}|~{3,})[ \t]*(?P<language>[\w+#{.-][^`~]*)?")
+_FENCE = re.compile(r"(?P<before>((?!```|~~~).)*)(?P<mark>`{3,}|~{3,})(?P<gap>[ \t]*)(?P<info>[\w+#{.-][^`~]*)?")
 _PYTHON = re.compile(r"\{?\.?(py|triton|torch)|$", re.IGNORECASE)
 _STATEMENT = re.compile(
-    r"(import \w|from [\w.]+ import |class \w+[(:]|(async )?def \w+\(|@\w|try:|[\w.,\[\]\"' ]{1,200}(: \w+)? ?[-+|]?= ?\S)"
+    r"import \w|from [\w.]+ import\b|class \w+[(:]|(async )?def \w+\(|@\w|try:"
+    r"|[\w.,\[\]\"' ]{1,200}(: \w+)? ?[-+|]?= ?\S"
     r"|(?P<doubtful>[\w.]+\(|(if|for|with|while|assert) |r?\"\"\"|r?''')"
 )
+_SENTENCE = re.compile(r"(?!from |import |async )\w+( \w+){2}")
 _CONTINUES = re.compile(r"\s|$|[#)\]}]|(else|elif|except|finally)\b")
-_UNFINISHED = ("unterminated triple-quoted", "was never closed", "unexpected EOF", "expected an indented block")
-_MOST_PARSES = 20_000  # bounds the work on text that only looks like code
+_NEEDS_MORE = ("unterminated triple-quoted", "was never closed", "unexpected EOF", "expected an indented block")
+# These bound the work on text that only looks like code. The answer comes last, so it is the start that is skipped.
+_MOST_LINES, _MOST_PARTS, _MOST_PARSED = 100_000, 1000, SOURCE_BYTES
 
 
-@dataclass(frozen=True)
+@dataclass
 class Block:
     text: str
-    closed: bool  # by a fence, or by prose that follows: its author got to the end of it
+    closed: bool = True  # by a fence, or by prose that follows: its author got to the end of it
+    fenced: bool = False
+
+    @cached_property
+    def _parsed(self) -> ast.Module | SyntaxError:
+        try:
+            return parse(self.text) if len(self.text) <= SOURCE_BYTES else SyntaxError("too large")
+        except SyntaxError as error:
+            return error
 
     @property
     def tree(self) -> ast.Module | None:
-        return None if syntax_error(self.text) else parse(self.text)
+        return self._parsed if isinstance(self._parsed, ast.Module) else None
 
     @property
-    def unfinished(self) -> bool:
-        error = syntax_error(self.text)
-        at_end = error is not None and (error.lineno or 0) >= len(self.text.rstrip().splitlines())
-        return not self.closed and (at_end or _is_unfinished(error))
+    def error(self) -> str:
+        return self._parsed.msg if isinstance(self._parsed, SyntaxError) else ""
+
+    @property
+    def stops_short(self) -> bool:
+        """Whether it ends in the middle of a statement, as opposed to having a mistake further up."""
+        if not isinstance(error := self._parsed, SyntaxError) or not error.lineno:
+            return False
+        first, *later = [line for line in self.text.split("\n")[error.lineno - 1 :] if line.strip()] or [""]
+        if "was never closed" in error.msg:
+            return all(len(_margin(line)) > len(_margin(first)) for line in later)
+        if "expected an indented block" in error.msg:
+            return not later and (first.rstrip()[-1:] in ("", ":") or first.lstrip().startswith("#"))
+        return "triple-quoted" in error.msg or not (later or self.text.endswith("\n"))
 
 
-def syntax_error(text: str) -> SyntaxError | None:
-    try:
-        parse(text)
-    except SyntaxError as error:
-        return error
-    return None
+@dataclass
+class _Part:
+    """The lines inside a fence, or between two."""
+
+    language: str | None = None  # None outside fences
+    mark: str = ""
+    lines: list[str] = field(default_factory=list)
+    quotes: int = 0
+
+
+@dataclass
+class _Allowance:
+    left: int = _MOST_PARSED
+
+    def spend(self, text: str) -> bool:
+        allowed = self.left > 0
+        self.left -= 100 + len(text) * (len(text) <= SOURCE_BYTES)
+        return allowed
 
 
 def blocks_of(text: str) -> list[Block]:
-    scanner, blocks = _Scanner(), []
-    parts = _fenced_parts(text)
-    for number, (lines, language, closed) in enumerate(parts):
-        code = _unindented(lines)
-        if language is not None and not _PYTHON.match(language) and "ModelNew" not in code:
+    scanner, allowance, blocks = _Scanner(), _Allowance(), list[Block]()
+    parts = _parts(text.split("\n")[-_MOST_LINES:])[-_MOST_PARTS:]
+    for part in reversed(parts):
+        closed, fenced = part is not parts[-1], part.language is not None
+        whole = Block(_unindented(part.lines), closed, fenced)
+        if not _PYTHON.match(part.language or "") and "ModelNew" not in whole.text:
             continue
-        if language is not None and code.strip() and not syntax_error(code):
-            blocks.append(Block(code, closed))
-        elif language is not None and closed and _STATEMENT.match(_first_statement(code)):
-            blocks.append(Block(code, closed))  # the error is the model's, and it should hear of it
+        if not allowance.spend(whole.text):
+            break
+        if fenced and ((whole.tree and whole.tree.body) or (closed and _starts_as_code(whole))):
+            blocks.append(whole)  # if it has an error, that is the model's, and it should hear of it
+            continue
+        runs = scanner.runs(whole)
+        blocks += reversed(runs or [whole] * bool(part.language and not closed))
+    return blocks[::-1]
+
+
+def _parts(lines: list[str]) -> list[_Part]:
+    parts, allowance = [_Part()], _Allowance()
+    for number, line in enumerate(lines):
+        part = parts[-1]
+        fence = _FENCE.fullmatch(line.rstrip()) if len(line) < 300 and ("```" in line or "~~~" in line) else None
+        if fence and part.language is not None and part.quotes % 2 and allowance.left > 0:
+            fence = None if _string_goes_on(part.lines, lines[number : number + 200], allowance) else fence
+        if not fence or not _is_boundary(fence, part):
+            part.lines.append(line)
+            part.quotes += line.count('"""') + line.count("'''")
+        elif part.language is not None and (not fence["info"] or (fence["gap"] and not _PYTHON.match(fence["info"]))):
+            part.lines.append(fence["before"])
+            parts.append(_Part())
         else:
-            blocks += scanner.runs(code, is_last=number == len(parts) - 1)
-    return blocks
+            parts.append(_Part((fence["info"] or "").strip(), fence["mark"]))
+    return parts
 
 
-def _fenced_parts(text: str) -> list[tuple[list[str], str | None, bool]]:
-    """Each part's lines, its language (None outside fences), and whether a fence closed it."""
-    parts: list[tuple[list[str], str | None, bool]] = []
-    lines: list[str] = []
-    language, opening, quotes = None, "", 0
-    for line in text.split("\n"):
-        fence = _FENCE.fullmatch(line.rstrip()) if len(line) < 1000 and ("```" in line or "~~~" in line) else None
-        in_string = language is not None and quotes % 2 and fence and line[0].isspace() and not opening[0].isspace()
-        shorter = language is not None and fence and not fence["mark"].startswith(opening.strip())
-        if (
-            not fence
-            or in_string
-            or shorter
-            or "`" in fence["before"][-1:]
-            or fence["before"].lstrip().startswith(("#", "//"))
-        ):
-            lines.append(line)
-            quotes += line.count('"""') + line.count("'''")
-            continue
-        closes = language is not None and not fence["language"]
-        parts.append(([*lines, fence["before"]] if closes else lines, language, True))
-        lines, quotes = [], 0
-        language = None if closes else (fence["language"] or "").strip()
-        opening = " " * line[0].isspace() + fence["mark"]
-    return [*parts, (lines, language, False)]
+def _is_boundary(fence: re.Match[str], part: _Part) -> bool:
+    if fence["before"].lstrip().startswith(("#", "//")):
+        return False
+    return part.language in (None, "markdown", "md") or fence["mark"].startswith(part.mark)
+
+
+def _string_goes_on(before: list[str], after: list[str], allowance: _Allowance) -> bool:
+    """Whether a fence is inside a string, and not the end of a block that left its string open."""
+    end = next((i for i, line in enumerate(after, 1) if '"""' in line or "'''" in line), 0)
+    block = Block(_unindented(before + after[:end]))
+    return bool(allowance.spend(block.text) and end and (block.tree or "was never closed" in block.error))
+
+
+def _margin(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" \t>"))]
 
 
 def _unindented(lines: list[str]) -> str:
     """Take off the first line's indentation. Lines inside a string may have less."""
-    first = next((line for line in lines if line.strip()), "")
-    prefix = first[: len(first) - len(first.lstrip(" \t>"))]
-    return "\n".join(line.removeprefix(prefix) if line.strip(" \t>") else "" for line in lines).strip("\n") + "\n"
+    prefix = _margin(next((line for line in lines if line.strip(" \t>")), ""))
+    return "\n".join("" if line == prefix.rstrip() else line.removeprefix(prefix) for line in lines).lstrip("\n")
 
 
 def _first_statement(code: str) -> str:
-    return next((line for line in code.splitlines() if line.strip() and not line.startswith("#")), "")
+    return next((line for line in code.split("\n") if line.strip() and not line.startswith("#")), "")
 
 
-def _is_unfinished(error: SyntaxError | None) -> bool:
-    return error is not None and any(sign in error.msg for sign in _UNFINISHED)
+def _starts_as_code(block: Block) -> bool:
+    return bool(_STATEMENT.match(_first_statement(block.text)))
 
 
 class _Scanner:
     """Finds the runs of top-level statements in text that mixes code and prose."""
 
     def __init__(self) -> None:
-        self._parses_left = _MOST_PARSES
+        self._allowance = _Allowance()
 
-    def runs(self, text: str, is_last: bool) -> list[Block]:
-        lines = text.rstrip("\n").split("\n")
+    def runs(self, whole: Block) -> list[Block]:
+        lines = whole.text.split("\n")
         runs: list[Block] = []
         start = position = 0
+
+        def add(run: list[str], end: int) -> None:
+            block = Block(_unindented(run), whole.closed or end < len(lines), whole.fenced)
+            if _starts_as_code(block):
+                runs.append(block)
+
         while position < len(lines):
             if (end := self._statement_end(lines, position)) is not None:
                 position = end
                 continue
-            runs.append(Block("\n".join(lines[start:position]).strip("\n") + "\n", closed=True))
+            # In an open fence, a last line without a line end may be a statement that was cut short.
+            add([*lines[start:position], ""], position + whole.fenced)
             start = next((i for i in range(position + 1, len(lines)) if lines[i][:1].strip()), len(lines))
-            # Markdown's other kind of code block: indented lines under a line of prose.
-            indented = textwrap.dedent("\n".join(lines[position + 1 : start])).strip("\n") + "\n"
-            if _STATEMENT.match(_first_statement(indented)):
-                runs.append(Block(indented, closed=start < len(lines) or not is_last))
+            add(lines[position + 1 : start], start)  # Markdown's other kind of block: indented lines under prose
             position = start
-        runs.append(Block("\n".join(lines[start:]).strip("\n") + "\n", closed=not is_last))
-        return [run for run in runs if _first_statement(run.text)]
+        add(lines[start:], len(lines))
+        return runs
 
     def _statement_end(self, lines: list[str], start: int) -> int | None:
         """None for prose. A statement with a syntax error counts if it starts as only code does."""
         if not lines[start].strip() or lines[start].startswith("#"):
             return start + 1
-        if not (looks := _STATEMENT.match(lines[start])):
+        if self._allowance.left <= 0 or not (looks := _STATEMENT.match(lines[start])):
             return None
         ends = (i for i in range(start + 1, len(lines) + 1) if i == len(lines) or not _CONTINUES.match(lines[i]))
         for end in ends:
-            self._parses_left -= 1 + (end - start) // 100
-            if self._parses_left < 0:
+            statement = Block("\n".join(lines[start:end]) + "\n")
+            if not self._allowance.spend(statement.text):
                 return None
-            error = syntax_error("\n".join(lines[start:end]) + "\n")
-            if error is None:
+            if statement.tree:
                 return end
-            decorates = (
-                all(line.startswith(("@", " ", ")")) or not line for line in lines[start:end])
-                and lines[start][0] == "@"
-            )
-            if end == len(lines) or not (_is_unfinished(error) or decorates):
+            decorates = all(line.startswith(("@", " ", ")")) or not line for line in lines[start:end])
+            if not (decorates or any(sign in statement.error for sign in _NEEDS_MORE)):
                 break
-        sentence = re.match(r"\w+( \w+){2}", lines[start]) and not lines[start].startswith(
-            ("from ", "import ", "async ")
-        )
-        return None if looks["doubtful"] or sentence else end
+        return None if looks["doubtful"] or _SENTENCE.match(lines[start]) else end

@@ -6,19 +6,21 @@ import re
 import symtable
 import warnings
 
-from agent.replies.blocks import Block, blocks_of, syntax_error
+from agent.replies.blocks import Block, blocks_of
 from evaluator.errors import Failure
-from evaluator.limits import MIB, REPLY_BYTES
-from evaluator.source import globals_read, parse
+from evaluator.limits import MIB, REPLY_BYTES, SOURCE_BYTES
+from evaluator.source import globals_read
 from evaluator.text import normalise
 
 _DEFINES = re.compile(
-    r"^\s*(class\s+ModelNew\b|def\s+ModelNew\b|(\w+\s*=\s*)*ModelNew\s*(:.*)?=[^=]|(from|import) .* as ModelNew\b)",
+    r"^[ \t]*((class|def) +ModelNew\b|(\w+ *= *){0,3}ModelNew *(:[^=\n]*)?=[^=]|(from|import) .* as ModelNew\b)",
     re.MULTILINE,
 )
+_HARNESS = re.compile(r"^(def get_(init_)?inputs\b|if __name__\b)", re.MULTILINE)
 _THOUGHT = r"(?:think|thinking|thought|reasoning)"
 _CUT_OFF = "The reply is cut off before its code ends. Think less, or allow more tokens with --reply-tokens."
 _IGNORED = ("get_inputs", "get_init_inputs")
+_MOST_BORROWED = 100  # blocks and statements that a candidate takes from the rest of its reply
 
 
 def extract(reply: str, cut_off: bool = False) -> str:
@@ -28,13 +30,17 @@ def extract(reply: str, cut_off: bool = False) -> str:
     if cut_off:
         raise Failure("no_code", _CUT_OFF)
     text = normalise(reply)
-    if _DEFINES.search(text) and not syntax_error(text):
+    if Block(text).tree and _DEFINES.search(text):
         return text.rstrip() + "\n"  # a source file stays as it is, so that line numbers in errors hold
     answer = _without_reasoning(text)
     blocks = blocks_of(answer)
+    if blocks and not blocks[-1].closed:
+        blocks[-1] = _without_unfinished_harness(blocks[-1])
+        if _is_cut_short(blocks[-1], blocks[:-1]):
+            raise Failure("no_code", _CUT_OFF)
     defining = [block for block in blocks if _DEFINES.search(block.text)]
-    if blocks and _is_cut_short(blocks[-1]):
-        raise Failure("no_code", _CUT_OFF)
+    if not defining and len(answer) > SOURCE_BYTES and "ModelNew" in answer:
+        raise Failure("rejected", f"The source is larger than the limit of {SOURCE_BYTES // MIB} MiB.")
     if not defining:
         raise Failure("no_code", _why_no_code(text, answer, blocks))
     final = next((block for block in reversed(defining) if not _is_sketch(block)), defining[-1])
@@ -42,10 +48,18 @@ def extract(reply: str, cut_off: bool = False) -> str:
 
 
 def _without_reasoning(text: str) -> str:
-    answer = re.split(rf"</{_THOUGHT}>", text)[-1]
-    if re.search(rf"^\s*<{_THOUGHT}>", answer, re.MULTILINE):
+    ends = [0, *(tag.end() for tag in re.finditer(rf"</{_THOUGHT}>", text))]
+    if len(ends) > 1:  # a tag in a string or a comment of the final code ends nothing
+        whole = [block.text for block in blocks_of(text) if block.fenced and block.closed and block.tree]
+        code = next((code for code in reversed(whole) if _DEFINES.search(code)), "")
+        ends = ends[: len(ends) - len(re.findall(rf"</{_THOUGHT}>", code))]
+    answer = text[ends[-1] :]
+    if re.search(rf"^[ \t]*<{_THOUGHT}>", answer, re.MULTILINE):
         raise Failure("no_code", _CUT_OFF)
-    return re.sub(r"</?(answer|code|solution|python)>", "\n", answer)
+    wrapped = re.search(r"<(answer|code|solution|python)>", answer)
+    if wrapped and not _DEFINES.search(answer[: wrapped.start()]) and "ModelNew" in answer[wrapped.end() :]:
+        return re.sub(rf"</?{wrapped[1]}>", "\n", answer)
+    return answer
 
 
 def _why_no_code(text: str, answer: str, blocks: list[Block]) -> str:
@@ -56,18 +70,35 @@ def _why_no_code(text: str, answer: str, blocks: list[Block]) -> str:
     return "The code does not define `ModelNew`." if blocks else "The reply has no Python code."
 
 
-def _is_cut_short(last: Block) -> bool:
+def _without_unfinished_harness(last: Block) -> Block:
+    """Small models write on after the candidate until their tokens run out."""
+    if last.stops_short and (defines := _DEFINES.search(last.text)):
+        harness = _HARNESS.search(last.text, defines.end())
+        if harness and not _DEFINES.search(last.text, harness.end()):
+            return Block(last.text[: harness.start()])
+    return last
+
+
+def _is_cut_short(last: Block, earlier: list[Block]) -> bool:
     """Whether the reply stops in the middle of a candidate. An unfinished example of its use does no harm."""
     if last.closed:
         return False
     if not _DEFINES.search(last.text):
-        return last.unfinished and "ModelNew" not in last.text
-    tree = last.tree
-    if tree is None:
-        return last.unfinished
-    end = tree.body[-1]
-    returns = any(isinstance(node, ast.Return) for node in ast.walk(end))
-    return isinstance(end, ast.ClassDef) and end.name == "ModelNew" and not returns and _is_plain_module(end)
+        if "ModelNew(" in last.text or _HARNESS.match(last.text):
+            return False
+        draft = next((block for block in reversed(earlier) if _DEFINES.search(block.text)), None)
+        if last.stops_short or draft is None:
+            return last.stops_short
+        defined, used = _names(draft.text)
+        completes_it = draft.fenced and _names(last.text)[0] & (used - defined)
+        return last.fenced and not completes_it
+    if last.tree is None or not last.tree.body:
+        return last.stops_short
+    end = last.tree.body[-1]
+    if not (isinstance(end, ast.ClassDef) and end.name == "ModelNew" and _is_plain_module(end)):
+        return False
+    forward = [node for node in end.body if isinstance(node, ast.FunctionDef) and node.name == "forward"]
+    return not any(isinstance(node, ast.Return) and node.value for node in ast.walk(forward[-1] if forward else end))
 
 
 def _is_sketch(block: Block) -> bool:
@@ -78,7 +109,7 @@ def _is_sketch(block: Block) -> bool:
         if isinstance(node, ast.ClassDef) and node.name == "ModelNew"
     ]
     if not classes:
-        return block.tree is None and bool(re.search(r"^\s*\.\.\.\s*$", block.text, re.MULTILINE))
+        return block.tree is None and bool(re.search(r"^[ \t]*\.\.\.[ \t]*$", block.text, re.MULTILINE))
     nodes = list(ast.walk(classes[-1]))
     elided = any(isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant) and n.value.value is ... for n in nodes)
     has_forward = any(isinstance(node, ast.FunctionDef) and node.name == "forward" for node in nodes)
@@ -87,7 +118,7 @@ def _is_sketch(block: Block) -> bool:
 
 def _is_plain_module(node: ast.ClassDef) -> bool:
     """So it has no forward() to inherit."""
-    return any(ast.unparse(base).endswith("nn.Module") for base in node.bases)
+    return any(isinstance(base, ast.Attribute) and base.attr == "Module" for base in node.bases)
 
 
 def _completed(final: Block, blocks: list[Block]) -> str:
@@ -95,29 +126,21 @@ def _completed(final: Block, blocks: list[Block]) -> str:
     if final.tree is None:
         return final.text
     position = next(i for i, block in enumerate(blocks) if block is final)
-    order = [*reversed(range(position)), *range(position + 1, len(blocks))][:200]
-    # From a draft only single statements are taken, or its kernels would be built as well.
-    pool = [
-        ((i, line), part, _names(part)[0])
-        for i in order
-        if blocks[i].tree
-        for line, part in (
-            reversed(list(enumerate(_statements(blocks[i].text))))
-            if _DEFINES.search(blocks[i].text)
-            else [(0, blocks[i].text)]
-        )
-    ]
-    taken: dict[tuple[int, int], str] = {}
-    while True:
-        before = [text for (i, _), text in sorted(taken.items()) if i < position]
-        source = "\n".join([*before, final.text, *(text for (i, _), text in sorted(taken.items()) if i > position)])
-        defined, used = _names(source)
-        found = next(
-            ((key, part) for key, part, defines in pool if key not in taken and defines & (used - defined)), None
-        )
-        if found is None:
-            return source
-        taken[found[0]] = found[1]
+    pool: list[tuple[tuple[int, int], str]] = []
+    for i in [*reversed(range(position)), *range(position + 1, len(blocks))]:
+        # From a draft only single statements are taken, or its kernels would be built as well.
+        parts = _statements(blocks[i]) if _DEFINES.search(blocks[i].text) else [blocks[i].text] * bool(blocks[i].tree)
+        pool += reversed([((i, number), part) for number, part in enumerate(parts)])
+    offers = {key: (part, *_names(part)) for key, part in pool[: 10 * _MOST_BORROWED]}
+    taken = {(position, 0): final.text}
+    defined, used = _names(final.text)
+    while len(taken) <= _MOST_BORROWED:
+        missing = used - defined
+        if not (key := next((key for key, (_, defines, _) in offers.items() if defines & missing), None)):
+            break
+        taken[key], defines, uses = offers.pop(key)
+        defined, used = defined | defines, used | uses
+    return "\n".join(text.rstrip() + "\n" for _, text in sorted(taken.items()))
 
 
 def _names(source: str) -> tuple[set[str], set[str]]:
@@ -125,8 +148,8 @@ def _names(source: str) -> tuple[set[str], set[str]]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            module = symtable.symtable(source, "candidate.py", "exec")
-    except SyntaxError:
+            module = symtable.symtable(source[:SOURCE_BYTES], "candidate.py", "exec")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return set(), set()
     defined = {symbol.get_name() for symbol in module.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
     return defined, globals_read(module) - set(dir(builtins))
@@ -137,15 +160,15 @@ def _span(statement: ast.stmt) -> slice:
     return slice(first - 1, statement.end_lineno)
 
 
-def _statements(source: str) -> list[str]:
-    lines = source.split("\n")
-    return ["\n".join(lines[_span(statement)]) + "\n" for statement in parse(source).body]
+def _statements(block: Block) -> list[str]:
+    lines = block.text.split("\n")
+    return ["\n".join(lines[_span(statement)]) for statement in block.tree.body] if block.tree else []
 
 
 def _without_harness(source: str) -> str:
     """Drop the `__main__` block, and then the reply's own input functions unless other code still calls them."""
     for is_harness in (_is_main_block, _is_input_function):
-        if (tree := Block(source, closed=True).tree) is None:
+        if not _HARNESS.search(source) or (tree := Block(source).tree) is None:
             break
         lines, used = source.split("\n"), _names(source)[1]
         for statement in reversed(tree.body):
@@ -156,11 +179,10 @@ def _without_harness(source: str) -> str:
 
 
 def _is_main_block(statement: ast.stmt) -> bool:
-    return (
-        isinstance(statement, ast.If)
-        and ast.unparse(statement.test) == "__name__ == '__main__'"
-        and not statement.orelse
-    )
+    match statement:
+        case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), orelse=[]):
+            return True
+    return False
 
 
 def _is_input_function(statement: ast.stmt) -> bool:
