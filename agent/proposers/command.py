@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.proposers.base import Progress, Reply, ServiceError
-from agent.secrecy import redact
+from agent.secrecy import redact, without_keys
 from evaluator import UsageError
 from evaluator.limits import REPLY_BYTES
 from evaluator.text import decode
@@ -22,7 +22,7 @@ class CommandProposer:
             program = next(word for word in shlex.split(command) if "=" not in word)
         except (ValueError, StopIteration):
             raise UsageError("--command needs a shell command, with its quotes closed.") from None
-        self.author = Path(program).name
+        self.author = redact(Path(program).name)
         self._command, self._timeout = command, timeout
         self._running: set[int] = set()
 
@@ -45,7 +45,7 @@ class CommandProposer:
                 raise ServiceError(
                     redact(f"--command exited with code {process.returncode}. {decode(stderr.read())}").strip()
                 )
-        return Reply(text=decode(output))
+        return Reply(text=without_keys(decode(output)))
 
     def close(self) -> None:
         for pid in list(self._running):

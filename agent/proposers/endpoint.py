@@ -4,8 +4,9 @@ import asyncio
 import json
 import os
 import random
-import time
+import re
 from collections.abc import AsyncIterator
+from time import sleep
 from typing import Any
 
 import openai
@@ -14,11 +15,12 @@ from agent.options import Options
 from agent.proposers.base import Progress, Reply, ServiceError
 from agent.proposers.faults import Fault
 from agent.proposers.wire import Gatherer
-from agent.secrecy import redact
+from agent.secrecy import redact, without_keys
 from evaluator import UsageError
 from evaluator.limits import REPLY_BYTES
 
 _LONGEST_WAIT = 300
+_MESSAGE_BYTES = 8 * REPLY_BYTES  # room for JSON's escapes
 
 
 class EndpointProposer:
@@ -29,19 +31,21 @@ class EndpointProposer:
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()
         if not self._url and not self._key:
             raise UsageError("--model needs OPENAI_API_KEY, or --base-url for a server of your own.")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UsageError("OPENAI_API_KEY has characters that no key has. Copy it again.")
         if self._url and not self._url.startswith(("http://", "https://")):
             raise UsageError(f"--base-url must start with http:// or https://, as in http://{redact(self._url)}.")
         # What this server has told us about itself, in its errors.
         self._responses_api = options.api == "responses"
         self._limit_name = "max_tokens"
-        self._asks_for_usage = True
+        self._asks_for_usage = self._streams = True
 
     def propose(self, prompt: str, progress: Progress) -> Reply:
         url, failures = redact(self._url or "OpenAI"), 0
         while True:
             request = self._request(prompt)
             try:
-                return self._priced(asyncio.run(self._within_deadline(request, progress)))
+                return self._completed(asyncio.run(self._within_deadline(request, progress)))
             except Fault as fault:
                 self._adapt(fault)
                 if self._request(prompt) != request:
@@ -54,7 +58,7 @@ class EndpointProposer:
                 backoff = 2 ** (failures - 1) * random.uniform(0.5, 1)
                 wait = min(_LONGEST_WAIT, backoff if fault.retry_after is None else fault.retry_after)
                 progress(f"trying again in {wait:.0f} s: {fault}")
-                time.sleep(wait)
+                sleep(wait)
 
     def close(self) -> None:
         """Requests end with the process."""
@@ -64,7 +68,7 @@ class EndpointProposer:
         options, messages = self._options, [{"role": "user", "content": prompt}]
         request: dict[str, Any] = {
             "model": options.model,
-            "stream": True,
+            "stream": self._streams or None,
             "temperature": options.temperature,
             "top_p": options.top_p,
         }
@@ -77,7 +81,7 @@ class EndpointProposer:
                 self._limit_name: options.reply_tokens,
                 "reasoning_effort": options.reasoning_effort,
             }
-            request["stream_options"] = {"include_usage": True} if self._asks_for_usage else None
+            request["stream_options"] = {"include_usage": True} if self._asks_for_usage and self._streams else None
         return {name: value for name, value in request.items() if value is not None}
 
     def _adapt(self, fault: Fault) -> None:
@@ -89,6 +93,8 @@ class EndpointProposer:
             self._limit_name = "max_completion_tokens"
         elif "stream_options" in fault.text:
             self._asks_for_usage = False
+        elif re.search(r"\bstream(ing)?\b", fault.text, re.IGNORECASE):
+            self._streams = False
 
     async def _within_deadline(self, request: dict[str, Any], progress: Progress) -> Reply:
         try:
@@ -96,10 +102,9 @@ class EndpointProposer:
         except asyncio.TimeoutError:
             raise Fault(f"no complete reply in {self._options.reply_timeout:g} s (see --reply-timeout)") from None
         except openai.APIStatusError as error:
-            wait = error.response.headers.get("retry-after", "")
-            raise Fault(
-                error.body or error.message, error.status_code, float(wait) if wait.isdigit() else None
-            ) from None
+            header = error.response.headers.get("retry-after", "")
+            wait = float(header) if re.fullmatch(r"\d+(\.\d+)?", header) else None
+            raise Fault(error.body or error.message, error.status_code, wait) from None
         except Fault:
             raise
         except Exception as error:  # a broken connection, in the terms of whichever HTTP library the client uses
@@ -124,27 +129,45 @@ class EndpointProposer:
             raise Fault("the answer ended before the reply did")
         return gatherer.reply
 
-    def _priced(self, reply: Reply) -> Reply:
+    def _completed(self, reply: Reply) -> Reply:
+        reply.text, reply.reasoning = without_keys(reply.text), without_keys(reply.reasoning)
         usage, prices = reply.usage, (self._options.input_price, self._options.output_price)
-        if usage.cost is None and prices != (None, None):
+        if usage.cost is None and usage.tokens and prices != (None, None):
             usage.cost = (usage.input_tokens * (prices[0] or 0) + usage.output_tokens * (prices[1] or 0)) / 1e6
         return reply
 
 
 async def _messages(response: Any) -> AsyncIterator[str]:
     """A stream's events or, from a server that does not stream, its whole body. The client drops such a body."""
-    other: list[str] = []
-    streamed = False
-    async for line in response.iter_lines():
-        if line.startswith("data:"):
+    body, streamed = bytearray(), False
+    async for line in _lines(response):
+        if line.startswith(b"data:"):
             streamed = True
-            yield line.removeprefix("data:").strip()
-        elif line.strip() and not streamed and not line.startswith((":", "event:")):
-            other.append(line)
-            if len(other) > 100_000:
-                break
+            if data := line.removeprefix(b"data:").strip():
+                yield data.decode(errors="replace")
+        elif not streamed and not line.startswith((b":", b"event:")):
+            body += line.strip()
+            _check_size(body)
     if not streamed:
-        yield "\n".join(other)
+        yield body.decode(errors="replace")
+
+
+async def _lines(response: Any) -> AsyncIterator[bytearray]:
+    """The client's own `iter_lines` also splits at U+2028 and its like, which JSON strings may hold."""
+    pending = bytearray()
+    async for chunk in response.iter_bytes():
+        pending += chunk
+        _check_size(pending)
+        if b"\n" in chunk:
+            *lines, pending = pending.split(b"\n")
+            for line in lines:
+                yield line
+    yield pending
+
+
+def _check_size(message: bytearray) -> None:
+    if len(message) > _MESSAGE_BYTES:
+        raise Fault("its answer is far larger than any reply")
 
 
 def _parsed(message: str) -> Any:

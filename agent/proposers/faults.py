@@ -9,10 +9,11 @@ from agent.secrecy import redact
 from evaluator.text import shorten
 
 _NO_CREDIT = re.compile(
-    r"insufficient_quota|credit_balance|spend_limit|billing_hard_limit|insufficient (credit|balance)", re.I
+    r"insufficient_quota|credit[_ ]balance|spend_limit|billing_hard_limit|insufficient (credit|balance)", re.I
 )
 _TOO_LONG = re.compile(
-    r"context[ _](length|size|window)|too many tokens|(prompt|input) is too long|exceeds the maximum number of tokens",
+    r"context[ _](length|size|window)|too many tokens|(prompt|input) is too long"
+    r"|maximum (number of tokens|model length)",
     re.I,
 )
 _BAD_KEY = re.compile(r"invalid_api_key|api key not valid|API_KEY_INVALID", re.I)
@@ -35,7 +36,7 @@ class Fault(Exception):
         """The error to stop with, or None if trying again can help."""
         said = f"The server said: {self}"
         if self.status == 402 or _NO_CREDIT.search(self.text):
-            return ServiceError(f"The account has no credit left. Add some, then carry on with --resume. {said}")
+            return ServiceError(f"The account has no credit left. Add some. {said}")
         if self.status in (401, 403) or _BAD_KEY.search(self.text):
             return ServiceError(f"{url} refused the key. Set OPENAI_API_KEY to a key for that service. {said}")
         if self.status == 413 or (self.status != 429 and _TOO_LONG.search(self.text)):

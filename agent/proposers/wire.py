@@ -19,7 +19,11 @@ class Gatherer:
         return Reply("".join(self._text), "".join(self._reasoning), self._cut_off, self._usage)
 
     def take(self, message: Any) -> None:
-        if not isinstance(message, dict) or message.get("error") or message.get("type") == "error":
+        if (
+            not isinstance(message, dict)
+            or message.get("error")
+            or "error" in (message.get("type"), message.get("object"))
+        ):
             raise Fault(message)
         kind = str(message.get("type", ""))
         if kind.startswith("response."):
