@@ -19,7 +19,9 @@ class Display:
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
         self._strands: dict[str, Spinner] = {}
-        self._live = Live(console=Console(), transient=True) if sys.stdout.isatty() and not as_json else None
+        self._live = (
+            Live(console=Console(soft_wrap=True), transient=True) if sys.stdout.isatty() and not as_json else None
+        )
 
     def __enter__(self) -> "Display":
         if self._live:

@@ -3,8 +3,8 @@
 import time
 
 from agent.options import Options
-from agent.proposers.base import Usage
-from agent.store.runs import Run, fastest
+from agent.prompting import tokens_in
+from agent.store.runs import Attempt, Run, fastest
 
 _PROGRESS = 0.98  # a turn that gains less than 2% has gained nothing
 
@@ -20,16 +20,25 @@ class Budget:
         self._runs.append(run)
 
     def exhausted(self) -> str | None:
-        options, usage = self._options, sum((run.usage for run in self._runs), Usage())
+        options = self._options
+        replies = [attempt for run in self._runs for attempt in run.attempts if attempt.turn]
+        costs = [attempt.origin.usage.cost for attempt in replies]
         if options.max_minutes and time.monotonic() - self._start >= 60 * options.max_minutes:
             return f"the limit of {options.max_minutes:g} minutes is reached"
-        if options.max_tokens and usage.tokens >= options.max_tokens:
+        if options.max_tokens and sum(map(_tokens, replies)) >= options.max_tokens:
             return f"the limit of {options.max_tokens:,} tokens is reached"
-        if options.max_cost and usage.cost is None and usage.tokens:
-            return "the provider reports no cost, so --max-cost needs --input-price and --output-price"
-        if options.max_cost and (usage.cost or 0) >= options.max_cost:
+        if options.max_cost and costs and all(cost is None for cost in costs):
+            return "the cost is unknown: --max-cost needs --input-price, --output-price and a count of tokens"
+        if options.max_cost and sum(cost or 0 for cost in costs) >= options.max_cost:
             return f"the cost limit of {options.max_cost:g} is reached"
         return None
+
+
+def _tokens(attempt: Attempt) -> int:
+    """Estimated where none were reported, so that the limit holds for commands too."""
+    return attempt.origin.usage.tokens or sum(
+        tokens_in(attempt.read(file.name)) for file in attempt.folder.glob("*.md")
+    )
 
 
 def no_more_to_gain(run: Run, turns_done: int, floor_ms: float, options: Options) -> str | None:

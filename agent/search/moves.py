@@ -31,22 +31,22 @@ def choose(attempts: list[Attempt], width: int) -> list[Move]:
     tried = [(attempt.origin.approach, attempt.origin.parent) for attempt in attempts]
 
     def by_novelty(moves: list[Move]) -> list[Move]:
-        return sorted(moves, key=lambda move: tried.count((move.label, move.parent and move.parent.id)))
+        return sorted(moves, key=lambda move: tried.count((move.label, move.parent.id if move.parent else None)))
 
-    repairs = [Move("repair", "fault", attempt) for attempt in _near_misses(judged)]
+    repairs = [Move("repair", "fault", attempt) for attempt in _near_misses(attempts, max(4, width))]
     refinements = by_novelty([Move("refine", direction, parent) for parent in best for direction in _REFINEMENTS])
     explorations = by_novelty([Move("explore", direction, None) for direction in _STRATEGIES])
     queues = [repairs, refinements, explorations]
     mixed = [queue[depth] for depth in range(max(map(len, queues))) for queue in queues if depth < len(queue)]
-    if not repairs and best and any(attempt.origin.parent == best[0].id for attempt in judged[-1:]):
+    if not repairs and best and any(attempt.origin.parent == best[0].id for attempt in attempts[-1:]):
         mixed.sort(key=lambda move: move is not explorations[0])  # refining it has just failed to improve on it
     return list(islice(cycle(mixed), width))
 
 
-def _near_misses(judged: list[Attempt]) -> list[Attempt]:
+def _near_misses(attempts: list[Attempt], recent: int) -> list[Attempt]:
     """Recent failures with code that nobody has tried to repair, and that are not repairs of repairs of repairs."""
-    by_id = {attempt.id: attempt for attempt in judged}
-    answered = {attempt.origin.parent for attempt in judged}
+    by_id = {attempt.id: attempt for attempt in attempts}
+    answered = {attempt.origin.parent for attempt in attempts}
 
     def repairs_behind(attempt: Attempt) -> int:
         parent = by_id.get(attempt.origin.parent or "")
@@ -54,8 +54,8 @@ def _near_misses(judged: list[Attempt]) -> list[Attempt]:
 
     misses = [
         (_NEARNESS.index(attempt.verdict.status), -position, attempt)
-        for position, attempt in enumerate(judged[-4:])
-        if attempt.verdict and attempt.verdict.status in _NEARNESS and attempt.source_sha256
+        for position, attempt in enumerate(attempts[-recent:])
+        if attempt.verdict and attempt.verdict.status in _NEARNESS and attempt.source_sha256 and not attempt.repeats
         if attempt.id not in answered and repairs_behind(attempt) < _MOST_REPAIRS and attempt.origin.author != "fuser"
     ]
     return [attempt for *_, attempt in sorted(misses, key=lambda miss: miss[:2])]
