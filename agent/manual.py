@@ -5,6 +5,7 @@ from agent.prompting import Prompter
 from agent.search.moves import choose
 from agent.store.records import Origin
 from agent.store.runs import Listener, Run
+from evaluator.limits import REPLY_BYTES
 
 
 def next_prompt(bench: Bench) -> str:
@@ -20,7 +21,8 @@ def submit(bench: Bench, replies: list[str], listener: Listener) -> Run:
         author=bench.options.author or "unknown", parent=move.parent.id if move.parent else None, approach=move.label
     )
     run = bench.start_run(listener)
-    for reply in replies:
-        run.propose(1 + max((attempt.turn for attempt in history), default=0), origin, {"reply.md": reply})
+    turn = 1 + max((attempt.turn for attempt in history), default=0)
+    for reply in replies:  # of one that is too large, only enough to show that it is
+        run.propose(turn, origin, {"reply.md": reply[: REPLY_BYTES + 1]})
     bench.settle(run)
     return run
