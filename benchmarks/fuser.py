@@ -47,8 +47,8 @@ def report(rows: list[Row]) -> None:
             row["approach"],
             f"{row['time_ms']:.3g}",
             *(f"{row['speedups'][n]:.2f}" for n in ("eager", "compile")),
+            ", ".join(row["labels"]),
         ]
-        + [", ".join(row["labels"])]
         for row in measured
     ]
     say_table(["problem", "approach", "ms", "vs eager", "vs torch.compile", "labels"], cells, "markdown")

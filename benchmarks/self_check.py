@@ -3,12 +3,13 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 from agent.cli.terminal import say_table
 from benchmarks.sweep import Row, parser, sweep
 from evaluator import Evaluator, Problem, Settings
 from evaluator.facts import Estimate
-from evaluator.overrides import constants, value_of
+from evaluator.overrides import constants
 
 CANDIDATES = {
     "copy": "ModelNew = Model",
@@ -28,28 +29,46 @@ class ModelNew(Model):
 _SMALL_SECONDS = 0.01
 
 
+def sizes_of(problem: Problem) -> dict[str, Any]:
+    """The constants that are whole numbers or sequences of them. Runs in a worker."""
+    from evaluator.runtime.loading import load_problem
+
+    values = {name: value for name, value in vars(load_problem(problem)).items() if name in constants(problem.text)}
+    return {
+        name: value
+        for name, value in values.items()
+        if _numbers(value) and all(type(n) is int for n in _numbers(value))
+    }
+
+
+def _numbers(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def shrink(evaluator: Evaluator, problem: Problem, settings: Settings) -> Problem:
-    """Halve the batch, and then the largest sizes together, for as long as the problem is large and still runs."""
+    """Cut the batch to 2, and then each largest size wherever it occurs, while the problem is large and still runs."""
 
     def seconds(estimate: Estimate) -> float:
         return estimate.cost.flops / 60e9 + max(estimate.cost.traffic_bytes, estimate.cost.least_bytes) / 5e9
 
-    current, stuck = evaluator.estimate(problem, settings), set[tuple[str, ...]]()
+    def cut(value: Any, size: int) -> Any:
+        if isinstance(value, list):
+            return [cut(number, size) for number in value]
+        return value // (8 if size > 2048 else 2) if value == size else value
+
+    current, stuck = evaluator.estimate(problem, settings), set[int]()
     while seconds(current) > _SMALL_SECONDS:
-        values = {name: problem.overrides.get(name, value_of(problem.text, name)) for name in constants(problem.text)}
-        sizes = {name: value for name, value in values.items() if isinstance(value, int) and value >= 16}
-        groups = [
-            tuple(sorted(n for n in sizes if sizes[n] == size)) for size in sorted(set(sizes.values()), reverse=True)
-        ]
-        batch = [("batch_size",)] * ((values.get("batch_size") or 0) > 2)
-        if (group := next((group for group in batch + groups if group not in stuck), None)) is None:
+        sizes = evaluator.run_job("benchmarks.self_check:sizes_of", problem=problem)
+        if sizes.get("batch_size", 0) > 2 and 0 not in stuck:
+            size, changes = 0, {"batch_size": 2}
+        elif candidates := {n for value in sizes.values() for n in _numbers(value) if n >= 32} - stuck:
+            size = max(candidates)
+            changes = {name: cut(value, size) for name, value in sizes.items() if size in _numbers(value)}
+        else:
             break
-        smaller = problem.with_overrides(
-            {name: max(2, values[name] // (4 if values[name] > 256 else 2)) for name in group}
-        )
-        estimate = evaluator.estimate(smaller, settings)
-        if (estimate.error and not current.error) or seconds(estimate) > 0.95 * seconds(current):
-            stuck.add(group)
+        estimate = evaluator.estimate(smaller := problem.with_overrides(changes), settings)
+        if (estimate.error and not current.error) or seconds(estimate) >= seconds(current):
+            stuck.add(size)
         else:
             problem, current = smaller, estimate
     return problem

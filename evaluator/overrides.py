@@ -25,7 +25,7 @@ def apply_overrides(text: str, overrides: dict[str, Any]) -> str:
         lines = [line.encode() for line in text.split("\n")]  # the parser counts columns in bytes
         for statement in reversed(list(_assignments(ast.parse(text)))):
             if name in _assigned(statement):
-                _rewrite(lines, statement, name, _literal(value))
+                _rewrite(lines, statement, name, _literal(value, isinstance(_own_value(statement, name), ast.List)))
         text = b"\n".join(lines).decode()
     return text
 
@@ -110,8 +110,11 @@ def _rewrite(lines: list[bytes], statement: _Assignment, name: str, literal: str
     lines[row - 1] = lines[row - 1][:start] + new.encode() + lines[row - 1][end:]
 
 
-def _literal(value: Any) -> str:
+def _literal(value: Any, as_list: bool = False) -> str:
     # JSON has no tuples, and a stored override must give the same text as the one that was typed.
+    # So a sequence is a list only where it replaces one.
+    if isinstance(value, list | tuple) and as_list:
+        return f"[{', '.join(map(_literal, value))}]"
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
     return repr(value)

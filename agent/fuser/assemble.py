@@ -175,6 +175,8 @@ def _lines(step: Step, reused: dict[Buffer, Buffer] | None = None) -> list[str]:
     arguments = ", ".join(_names(step.buffers))
     if step.language == "cpp":
         return [*lines, f"_kernels.{step.name}(*_pointers({arguments}))"]
-    grid = f"lambda meta: ({step.grid},)" if "meta" in step.grid else f"({step.grid},)"
     constants = ("".join(f"{name}={value}, " for name, value in launch.items()) for launch in step.launches)
-    return lines + [f'{step.name}[{grid}]({arguments}, {named}**_TILES["{step.name}"])' for named in constants]
+    start = f"_launch(\n    {step.name}, lambda tiles: {step.grid},\n    {arguments}"
+    return lines + [
+        line for named in constants for line in f'{start},\n    {named}**_TILES["{step.name}"],\n)'.split("\n")
+    ]

@@ -96,7 +96,8 @@ class Planner:
                 self.allocate(stem_of(node), node.shape, node.dtype), view_of=buffer
             )
             steps = self._plan.derive if node.constant and node.op != "weight" else self._plan.steps
-            steps.append(Call("{0}.contiguous()", [buffer], copy))
+            # Inputs and weights come first, so that a value added to an earlier kernel can read them.
+            steps.insert(0 if node.op in ("input", "weight") else len(steps), Call("{0}.contiguous()", [buffer], copy))
         return self._contiguous.get(buffer, buffer)
 
     def buffer(self, node: Node) -> Buffer:
@@ -192,8 +193,8 @@ class Planner:
             buffer = Buffer(node.detail, node.shape, node.dtype, contiguous=False, scratch=False)
             self._plan.weights += [buffer] * (node.op == "weight")
             return buffer
-        if node in self._offers:
-            return self._offers[node].take_offer(node)
+        if finished := self._follows_from(node):
+            return finished.store_per_row(node)
         if chain := self._chain(node):
             kernel: Kernel = (conv := self._conv_kernel(chain))
             conv.store(node)
@@ -207,6 +208,25 @@ class Planner:
             kernel = write_rows(self._rows, self, node, shortest_row=128 if self._rows is TritonRows else 8)
         self._add(kernel)
         return kernel.results[node]
+
+    def _follows_from(self, node: Node) -> Kernel | None:
+        """An earlier kernel that can work a node out from its rows' reductions and from weights, saving a launch."""
+        kernels, pending = set(), [node]
+        while pending:
+            current = self.resolve(pending.pop())
+            if current in self._offers and current.numel == node.numel:
+                kernels.add(self._offers[current])
+            elif current.base.op in ("scalar", "weight"):
+                continue
+            elif (
+                current.numel == node.numel
+                and not self.is_ready(current)
+                and (current.is_pointwise or current.op == "reshape")
+            ):
+                pending += current.args
+            else:
+                return None
+        return kernels.pop() if len(kernels) == 1 and node.op != "reshape" else None
 
     def _sequel(self, node: Node) -> Node | None:
         """A reduction over the same rows that works this one out on its way, as a variance does its mean."""
@@ -252,4 +272,4 @@ class Planner:
         kernel.name = f"{kernel.kind}_kernel_{len(self._plan.kernels)}"
         self._plan.steps.append(kernel)
         self._buffers |= kernel.results
-        self._offers |= dict.fromkeys(kernel.offers, kernel)
+        self._offers |= dict.fromkeys(kernel.reduced, kernel)

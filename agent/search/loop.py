@@ -65,7 +65,7 @@ class Search:
             self._bench.settle(run)  # the replies that did come are paid for
             if errors:
                 raise errors[0]
-        return f"{options.turns} turns are done"
+        return "1 turn is done" if options.turns == 1 else f"{options.turns} turns are done"
 
     def _ask_all(self, proposer: Proposer, turn: int, moves: list[Move], earlier: list[Attempt]) -> list[Exception]:
         errors: list[Exception] = []

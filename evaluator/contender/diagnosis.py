@@ -21,7 +21,7 @@ _UNLOCATED = re.compile(r".*(?:error|fatal)\s*:.*|.*undefined reference.*")
 _COMPILER_PACKAGES = ("triton.compiler", "triton.runtime.errors", "torch._inductor.exc")
 
 
-def diagnose(error: BaseException, source: str, build: Path) -> Failure:
+def diagnose(error: BaseException, source: str) -> Failure:
     causes = _causes(error)
     if failed := next((cause for cause in causes if isinstance(cause, subprocess.CalledProcessError)), None):
         output = "\n".join(_text(part) for part in (failed.stdout, failed.stderr, error, _own_log()))
@@ -30,7 +30,7 @@ def diagnose(error: BaseException, source: str, build: Path) -> Failure:
         return Failure("compile_error", _triton_error(compiling[-1], source) or _traceback(error))
     if compiler_errors(str(error), source, located_only=True):  # the candidate ran a compiler and raised its output
         return Failure("compile_error", compiler_errors(str(error), source))
-    unlinked = isinstance(error, ImportError | OSError) and str(error).startswith(str(build))
+    unlinked = isinstance(error, ImportError | OSError) and ".so" in str(error) and "symbol" in str(error)
     return Failure("compile_error" if unlinked or isinstance(error, SyntaxError) else "crashed", _traceback(error))
 
 

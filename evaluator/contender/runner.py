@@ -149,7 +149,7 @@ class CandidateRunner(Runner):
         except Failure:
             raise
         except BaseException as error:
-            raise diagnosis.diagnose(error, self._source, self._build) from None
+            raise diagnosis.diagnose(error, self._source) from None
 
     def load(self, source: str) -> None:
         self._source = source

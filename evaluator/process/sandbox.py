@@ -17,14 +17,15 @@ _SIGNAL_SCOPE_ABI = 6
 
 _REFUSED = (
     *("ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd", "io_uring_setup", "bpf", "perf_event_open"),
-    *("keyctl", "add_key", "request_key", "mount", "umount2", "pivot_root", "unshare", "setns", "truncate"),
+    *("keyctl", "add_key", "request_key", "mount", "umount2", "pivot_root", "unshare", "setns"),
+    *("truncate", "utime", "utimes", "utimensat", "futimesat"),  # beyond Landlock, or beyond its early versions
 )
 # Build tools make these calls and stop if they fail, so they succeed and do nothing. The first row keeps the
 # whole tree in one process group. Landlock does not cover the other rows.
 _IGNORED = (
     *("setsid", "setpgid"),
-    *("chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "fchown", "lchown", "fchownat", "utime", "utimes"),
-    *("utimensat", "futimesat", "setxattr", "lsetxattr", "fsetxattr", "removexattr", "lremovexattr", "fremovexattr"),
+    *("chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "fchown", "lchown", "fchownat"),
+    *("setxattr", "lsetxattr", "fsetxattr", "removexattr", "lremovexattr", "fremovexattr"),
     *("setpriority", "ioprio_set"),
 )
 _ONLY_ON_ITSELF = ("prlimit64", "sched_setaffinity", "sched_setscheduler", "sched_setparam", "sched_setattr")

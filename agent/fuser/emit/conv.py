@@ -217,6 +217,6 @@ class ConvKernel(Kernel):
         return self.let(reduction.triton.format(tile, 0) + f" / {self.channels}" * reduction.averages)
 
     def _set_grid(self) -> None:
-        chunk = "meta['COLUMNS']" if self.chunk == "COLUMNS" else self.chunk
-        tiles = f"triton.cdiv({self.columns}, {chunk}) * triton.cdiv({self.channels}, meta['CHANNELS'])"
-        self.grid = f"{self.batch * self.grid_steps} * {tiles}"
+        chunk = "tiles['COLUMNS']" if self.chunk == "COLUMNS" else self.chunk
+        blocks = f"triton.cdiv({self.columns}, {chunk}) * triton.cdiv({self.channels}, tiles['CHANNELS'])"
+        self.grid = f"{self.batch * self.grid_steps} * {blocks}"

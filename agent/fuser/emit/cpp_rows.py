@@ -39,10 +39,11 @@ class CppRows(RowsKernel):
             value = self.value(self.target, position)
             self.emit(f"{self.output(self.target, offset).name}[{offset.code('/')}] = {value};")
 
-    def take_offer(self, node: Node) -> Buffer:
-        offset = self.at(node, per_row=True)[1]
+    def store_per_row(self, node: Node) -> Buffer:
+        position, offset = self.at(node, per_row=True)
         with self._over_lanes():
-            self.emit(f"{self.output(node, offset).name}[{offset.code('/')}] = {self.offers[node]};")
+            value = self.value(node, position)
+            self.emit(f"{self.output(node, offset).name}[{offset.code('/')}] = {value};")
         return self.results[node]
 
     def reduce(self, node: Node) -> str:

@@ -63,7 +63,7 @@ class Kernel:
         self.reads: dict[Buffer, set[Index]] = {}
         self.writes: dict[Buffer, Index] = {}
         self.results: dict[Node, Buffer] = {}
-        self.offers: dict[Node, str] = {}  # values at hand at the end, which cost only a store if they are wanted
+        self.reduced: dict[Node, str] = {}  # at hand when the kernel ends, so a store is all that they cost
         self.operators: dict[str, None] = {}
         self.configs: list[Config] = [{}]  # the first is used without tuning
         self.launches: list[Config] = [{}]  # the constants that differ between its launches
@@ -83,7 +83,8 @@ class Kernel:
     def source(self) -> str:
         raise NotImplementedError
 
-    def take_offer(self, node: Node) -> Buffer:
+    def store_per_row(self, node: Node) -> Buffer:
+        """Add one of `reduced`, or a value that follows from those and from weights, to a finished kernel."""
         raise NotImplementedError
 
     def may_overwrite(self, read: Buffer, written: Buffer) -> bool:
@@ -171,9 +172,10 @@ class Kernel:
     def _compute(self, node: Node, position: Position) -> str:
         if node.op in VIEWS:
             return self.value(node.args[0], _through_view(node, position))
-        if not self.memory.is_ready(node):
-            if (code := self.own_value(node, position)) is not None:
-                return code
+        ready = self.memory.is_ready(node)
+        if (node in self.reduced or not ready) and (code := self.own_value(node, position)) is not None:
+            return code
+        if not ready:
             if node.is_pointwise and not self._joins_other_reductions(node):
                 return self._pointwise(node, position)
             if node.op == "cat":

@@ -43,7 +43,6 @@ class RowsKernel(Kernel):
         super().__init__(memory)
         self.target, self.domain = target, domain
         self.row, self.column = Index.of("row", domain.height), Index.of("column", domain.width)
-        self.reduced: dict[Node, str] = {}
         self.per_row = domain.reduces and target.numel < math.prod(domain.shape)
 
     @staticmethod
@@ -77,7 +76,7 @@ class RowsKernel(Kernel):
             if self.owns(found) and found not in self.reduced:
                 self.reduce_ahead(summand(found))
                 if found.is_reduction:
-                    self.reduced[found] = self.offers[found] = self.reduce(found)
+                    self.reduced[found] = self.reduce(found)
                     self.operators[found.op] = None
 
     def reduce(self, node: Node) -> str:

@@ -18,9 +18,9 @@ class TritonRows(RowsKernel):
         super().__init__(memory, target, domain)
         self.loops = domain.reduces and not self.can_scan(domain)
         self.configs = row_tiles(domain, self.loops)
-        self.grid = f"triton.cdiv({domain.height}, meta['ROWS'])"
+        self.grid = f"triton.cdiv({domain.height}, tiles['ROWS'])"
         if not domain.reduces:
-            self.grid += f" * triton.cdiv({domain.width}, meta['COLUMNS'])"
+            self.grid += f" * triton.cdiv({domain.width}, tiles['COLUMNS'])"
 
     @staticmethod
     def can_scan(domain: Domain) -> bool:
@@ -39,8 +39,9 @@ class TritonRows(RowsKernel):
         else:
             self._store(self.target, offset, self.value(self.target, position))
 
-    def take_offer(self, node: Node) -> Buffer:
-        self._store(node, self.at(node, per_row=True)[1], self.offers[node])
+    def store_per_row(self, node: Node) -> Buffer:
+        position, offset = self.at(node, per_row=True)
+        self._store(node, offset, self.value(node, position))
         return self.results[node]
 
     def bounds(self, offset: Index) -> list[str]:

@@ -1,0 +1,83 @@
+"""The prompt's content, and its worked examples."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+from sources import CPU, GPU, Task
+
+from agent import bundled, manual
+from agent.bench import Bench
+from agent.options import load_options
+from agent.prompting import tokens_in
+from evaluator import Problem
+
+EXAMPLES = bundled.PROMPTS / "examples"
+TASK = Task("return self.norm(x).relu()", "torch.rand(4, 8, 5)", "self.norm = nn.GroupNorm(2, 8)")
+
+
+def judge_example(evaluator, backend, settings):
+    return evaluator.evaluate(
+        Problem.load(EXAMPLES / "problem.py"), (EXAMPLES / f"{backend}_kernel.py").read_text(), settings
+    )
+
+
+def test_cpp_example_is_verified(evaluator):
+    verdict = judge_example(evaluator, "cpp", CPU)
+    assert verdict.verified and verdict.backend == "cpp" and verdict.own_kernel_share > 0, verdict.reason
+
+
+def test_triton_example_is_verified(evaluator):
+    verdict = judge_example(evaluator, "triton", GPU if torch.cuda.is_available() else CPU)  # else in the interpreter
+    assert verdict.verified and verdict.backend == "triton", verdict.reason
+
+
+@pytest.mark.gpu
+def test_cuda_example_is_verified(evaluator):
+    verdict = judge_example(evaluator, "cuda", GPU)
+    assert verdict.verified and verdict.backend == "cuda" and verdict.kernels[0].registers, verdict
+
+
+def test_cuda_example_compiles(nvcc, tmp_path):
+    (tmp_path / "k.cu").write_text(re.search(r'r"""(.*?)"""', (EXAMPLES / "cuda_kernel.py").read_text(), re.DOTALL)[1])
+    assert subprocess.run([nvcc, "-gencode=arch=compute_90a,code=sm_90a", "-c", "k.cu"], cwd=tmp_path).returncode == 0
+
+
+def bench_in(evaluator, workspace, **given):
+    return Bench(
+        evaluator, TASK.problem, load_options({"workspace": workspace, "device": "cpu", "baselines": "eager", **given})
+    )
+
+
+def test_a_prompt_has_the_problem_the_machine_and_the_feedback(evaluator, tmp_path):
+    bench = bench_in(evaluator, tmp_path)
+    first = manual.next_prompt(bench)
+    for part in (
+        TASK.problem.text.strip(),
+        "float32[4, 8, 5]",
+        bench.machine.name,
+        "as accurate as fp32",
+        "_version",
+        "statistics on the way",
+    ):
+        assert part in first
+
+    wrong = TASK.candidate("return self.norm(x)  # ``` {{ 7 * 7 }}")
+    manual.submit(bench, [wrong], lambda *_: None)
+    second = manual.next_prompt(bench)
+    assert f"````python\n{wrong}````" in second and "Output 0 is wrong" in second
+    assert second.startswith(first[: first.index("# Your task")])
+
+
+def test_a_recurring_failure_becomes_a_lesson(evaluator, tmp_path):
+    bench = bench_in(evaluator, tmp_path)
+    manual.submit(
+        bench, [TASK.candidate(f"return F.group_norm(x, 2).relu() * {one}") for one in ("1", "1.0")], lambda *_: None
+    )
+    assert "Don't copy or transform a weight in the constructor" in manual.next_prompt(bench)
+
+
+def test_a_small_budget_drops_the_example_but_not_the_problem(evaluator, tmp_path):
+    prompt = manual.next_prompt(bench_in(evaluator, tmp_path, prompt_tokens=1000))
+    assert tokens_in(prompt) <= 1000 and "worked example" not in prompt and TASK.problem.text.strip() in prompt
