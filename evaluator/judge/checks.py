@@ -29,11 +29,11 @@ class StrictChecks:
         # The first call always has the initial weights, so that a cache which never refreshes is found out.
         candidate.write(self._reference.initial)
         candidate.call(trials.inputs(trials.initial), new_seed())
-        results, glimpses = [], []
+        results = []
+        glimpses: dict[bool, list[torch.Tensor]] = {False: [], True: []}
         for trial, expected in trials:
             results.append(self._run(candidate, trial, expected))
-            if trial.changed_weights:
-                glimpses.append([_glimpse(result.truth) for result in expected])
+            glimpses[trial.changed_weights].append(torch.cat([_glimpse(result.truth) for result in expected]))
             if trial == trials.own:
                 # Against eager mode there are two errors, not one.
                 self._timed_limits = [Size(1.5 * e.limit.rms, 1.5 * e.limit.largest) for e in expected]
@@ -44,7 +44,7 @@ class StrictChecks:
             raise ProblemError(
                 f"Problem {self._reference.problem.name} is unverifiable: on every kind of input, {reasons}."
             )
-        self.labels = _dependence_on_input(glimpses)
+        self.labels = _dependence_on_input(list(glimpses.values()))
         return results
 
     def verify_briefly(self, candidate: Contender) -> None:
@@ -238,11 +238,11 @@ def _glimpse(truth: torch.Tensor) -> torch.Tensor:
 
 
 def _dependence_on_input(glimpses: list[list[torch.Tensor]]) -> dict[str, str]:
-    """Compares the truth across the kinds of input, under one set of weights."""
-    if len(glimpses) < 2:
-        return {}
-    first, *others = (torch.cat(parts) for parts in glimpses)
-    change = max(float((other - first).norm()) for other in others) / (float(first.norm()) or 1)
+    """Compares the truth across the kinds of input, under each set of weights."""
+    changes = [
+        float((other - same[0]).norm()) / (float(same[0].norm()) or 1) for same in glimpses for other in same[1:]
+    ]
+    change = max(changes, default=1)
     if change < 1e-6:
         return {"constant_output": "the problem's output does not depend on its input"}
     return {"weak_input": "the problem's output barely depends on its input"} if change < 1e-2 else {}

@@ -81,6 +81,8 @@ class Trials:
         self.initial, self.own = Trial(changed_weights=False), Trial()
         self.changed = self._change_weights()
         self._variants = [Trial(kind) for kind in self._declared or variants.FACTORS]
+        # Changed biases can saturate a model's last activation, so one variant has the initial weights too.
+        self._first_variant = Trial(self._variants[0].kind, changed_weights=False)
         self._other_mode = [Trial(other_mode=True)] if self._same_in_both_modes() else []
 
     @property
@@ -88,7 +90,7 @@ class Trials:
         return {trial.name: reason for trial, reason in self._dropped.items()}
 
     def __iter__(self) -> Iterator[tuple[Trial, list[Expected]]]:
-        for trial in (self.initial, self.own, *self._variants, *self._other_mode):
+        for trial in (self.initial, self._first_variant, self.own, *self._variants, *self._other_mode):
             expected = self.expect(trial)
             if expected is None and trial.kind != "own" and not self._declared:
                 trial = replace(trial, positive=True)
