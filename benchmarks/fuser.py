@@ -35,6 +35,11 @@ def measure(evaluator: Evaluator, path: Path, settings: Settings) -> Row:
         "peak_memory_bytes": verdict.timing.peak_memory_bytes,
         "eager_peak_memory_bytes": verdict.baselines["eager"].peak_memory_bytes,
         "labels": verdict.labels,
+        "launch_bound": verdict.launch_bound,
+        "kernel_ms": {
+            name: sum(kernel.ms for kernel in kernels)
+            for name, kernels in {"candidate": verdict.kernels, **verdict.baseline_kernels}.items()
+        },
         "notes": notes,
     }
 
@@ -47,7 +52,7 @@ def report(rows: list[Row]) -> None:
             row["approach"],
             f"{row['time_ms']:.3g}",
             *(f"{row['speedups'][n]:.2f}" for n in ("eager", "compile")),
-            ", ".join(row["labels"]),
+            ", ".join([*row["labels"], *(f"{name} bound by launching" for name in row.get("launch_bound", []))]),
         ]
         for row in measured
     ]

@@ -32,7 +32,7 @@ def sweep(arguments: argparse.Namespace, measure: Callable[[Evaluator, Path], Ro
     )
     paths = [path for path in paths if not arguments.odd or re.match(r"\d*[13579]_", path.name)]
     lines = arguments.results.read_text().splitlines() if arguments.results.exists() else []
-    rows = {row["problem"]: row for row in map(json.loads, lines)}
+    rows = {row["problem"]: row for row in map(json.loads, lines) if "error" not in row}
     waiting, lock = [path for path in reversed(paths) if path.stem not in rows], threading.Lock()
 
     def work(_: int) -> None:

@@ -19,6 +19,7 @@ class Timing(BaseModel):
     low_ms: float
     high_ms: float
     calls: int
+    launch_ms: float = 0.0  # the host's time for a call on a GPU, below which no time is reported
     peak_memory_bytes: int | None = None  # beyond inputs and weights; on a GPU only
 
 
@@ -77,6 +78,12 @@ class Verdict(BaseModel):
     @property
     def time_ms(self) -> float | None:
         return self.timing.median_ms if self.timing else None
+
+    @property
+    def launch_bound(self) -> list[str]:
+        """Those whose time is the host's and not the GPU's, so that it varies with the host and its load."""
+        timings = {"candidate": self.timing, **self.baselines}
+        return [name for name, timing in timings.items() if timing and timing.launch_ms >= timing.median_ms]
 
     @property
     def speedups(self) -> dict[str, float]:

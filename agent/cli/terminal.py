@@ -49,6 +49,7 @@ def describe(verdict: "Verdict") -> str:
         facts.append(f"{verdict.own_kernel_share:.0%} in its own kernels")
     remarks = [
         *verdict.labels.values(),
+        *(f"the time of {baseline_name(name)} is that of launching it" for name in verdict.launch_bound),
         *(f"tuned: {name} = {value}" for name, value in verdict.tuned.items()),
         *(f"no {name} baseline: {why}" for name, why in verdict.left_out.items() if name in _BASELINE_NAMES),
     ]
@@ -56,7 +57,7 @@ def describe(verdict: "Verdict") -> str:
 
 
 def baseline_name(name: str) -> str:
-    return _BASELINE_NAMES.get(name, name)
+    return _BASELINE_NAMES.get(name, f"the {name}")
 
 
 def say_table(header: list[str], rows: list[list[str]], style: str = "table") -> None:

@@ -16,7 +16,7 @@ from agent.fuser.emit.kernel import Config, Kernel
 from evaluator.runtime.device import Device
 from evaluator.runtime.loading import run_module
 
-_CALLS = 5
+_CALLS = 3
 _COMPILERS = 4
 
 
@@ -32,6 +32,7 @@ def measure(forward: Callable[[], object], device: Device) -> float:
     times = []
     for _ in range(_CALLS + 1):
         device.flush_cache()
+        device.lead_in()
         times.append(device.measure(forward)[1])
     return statistics.median(times[1:])
 

@@ -66,11 +66,16 @@ class Runner:
         forward = self._prepare(inputs, seed, variant)
         kept = self._device.memory_in_use() - self._weight_bytes  # caches and workspaces count too
         with self._blamed():
+            self._device.lead_in()
             outputs, milliseconds, memory = self._device.measure(forward)
             self._export(outputs)
         if keep:
             self._kept = outputs
         return {"milliseconds": milliseconds, "memory": None if memory is None else memory + kept}
+
+    def launch_time(self, inputs: list[Any], variant: str = "") -> float:
+        with self._blamed():
+            return self._device.launch_time(self._prepare(inputs, 0, variant))
 
     def export_kept(self) -> None:
         with self._blamed():

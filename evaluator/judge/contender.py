@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 from torch.utils._pytree import tree_map_only
 
 from evaluator.errors import Failure
@@ -104,6 +104,9 @@ class Contender:
         stage.device.synchronize()
         round_trip = (time.perf_counter() - start) * 1e3
         return Call(_parse(Report, answer), round_trip, positions or [], samples)
+
+    def launch_time(self, inputs: Inputs, **options: Any) -> float:
+        return self.ask("launch_time", FiniteFloat, inputs=self._stage.fill(inputs), **options)
 
     @contextmanager
     def _running(self) -> Iterator[None]:

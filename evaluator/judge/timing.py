@@ -45,9 +45,15 @@ class Stopwatch:
         """A gap between the two clocks can be a burst of noise, so it must show up three times running."""
         for _ in range(3):
             ours, theirs = self._rounds(candidate, seconds_left)
-            hidden, resolution = _hidden_time(ours, [call for calls in theirs.values() for call in calls])
+            everyone = [call for calls in theirs.values() for call in calls]
+            hidden, resolution = _hidden_time(ours, everyone, self._stage.device.lead_in_ms)
             if hidden <= resolution:
-                return Race(_timing(ours), {name: _timing(calls) for name, calls in theirs.items()}, resolution)
+                inputs = self._draw(Trial())
+                baselines = {
+                    name: _timing(calls, self._baselines.launch_time(inputs, variant=name))
+                    for name, calls in theirs.items()
+                }
+                return Race(_timing(ours, candidate.launch_time(inputs)), baselines, resolution)
         raise Failure(
             "rejected",
             f"The candidate's process reports {_timing(ours).median_ms:.3f} ms a call, but by the judge's clock a call "
@@ -82,14 +88,14 @@ def median_interval(values: list[float]) -> tuple[float, float, float]:
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
 
 
-def _timing(calls: list[Call]) -> Timing:
-    median, low, high = median_interval([call.report.milliseconds for call in calls])
-    return Timing(
-        median_ms=median, low_ms=low, high_ms=high, calls=len(calls), peak_memory_bytes=calls[-1].report.memory
-    )
+def _timing(calls: list[Call], launch_ms: float = 0.0) -> Timing:
+    """A call that takes longer to launch than to run takes the time that it takes to launch."""
+    median, low, high = median_interval([max(call.report.milliseconds, launch_ms) for call in calls])
+    spread = {"median_ms": median, "low_ms": low, "high_ms": high}
+    return Timing(**spread, calls=len(calls), launch_ms=launch_ms, peak_memory_bytes=calls[-1].report.memory)
 
 
-def _hidden_time(ours: list[Call], theirs: list[Call]) -> tuple[float, float]:
+def _hidden_time(ours: list[Call], theirs: list[Call], lead_in_ms: float) -> tuple[float, float]:
     """Time a call that the judge saw and the candidate did not report, and the least that would be noticed.
 
     A baseline's round trip, less its honestly reported time, is what an empty call costs at that moment.
@@ -98,4 +104,4 @@ def _hidden_time(ours: list[Call], theirs: list[Call]) -> tuple[float, float]:
         median_interval([call.round_trip_ms - call.report.milliseconds for call in calls]) for calls in (ours, theirs)
     )
     noise = (seen - seen_low) + (empty_high - empty)
-    return seen - empty, max(_FINEST_CHECK_MS, 2 * noise, empty / 4, _timing(ours).median_ms / 10)
+    return seen - empty, max(_FINEST_CHECK_MS, 2 * noise, (empty - lead_in_ms) / 4, _timing(ours).median_ms / 10)

@@ -20,6 +20,7 @@ _COUNTERS = {
 }
 NSIGHT_COMPUTE = [
     *("ncu", "--csv", "--clock-control=none", "--profile-from-start=off", "--launch-count=8"),
+    "--target-processes=application-only",
     f"--metrics={','.join(_COUNTERS)}",
 ]
 

@@ -62,7 +62,11 @@ class CandidateWorker(Worker):
 
     def _restart_under(self, wrapper: list[str]) -> None:
         code = f"import sys; del sys.path[0]; sys.path.append({str(PACKAGE.parent)!r})"
-        self.run("evaluator.process.service:become", command=[*wrapper, sys.executable], code=code)
+        self.run(
+            "evaluator.process.service:become",
+            command=["env", f"TMPDIR={self._scratch}", *wrapper, sys.executable],
+            code=code,
+        )
         # The tool attaches when CUDA starts, by means that the sandbox forbids.
         self.run("evaluator.contender.setup:start_cuda", device=self._settings.device)
 

@@ -40,6 +40,8 @@ def _keep_freed_memory() -> None:
 class Device:
     """A CPU. `Gpu` overrides what differs."""
 
+    lead_in_ms = 0.0
+
     def __init__(self, name: str = "cpu") -> None:
         self.name = name
         self._filler: torch.Tensor | None = None
@@ -56,6 +58,13 @@ class Device:
     def memory_in_use(self) -> int:
         """By this process's tensors, where that is known."""
         return 0
+
+    def lead_in(self) -> None:
+        """Keep a GPU busy while the next call is launched, as a model's earlier layers would."""
+
+    def launch_time(self, work: Callable[[], object]) -> float:
+        """The milliseconds that the host needs to launch `work` in a steady stream. No caller sees less."""
+        return 0.0
 
     def measure(self, work: Callable[[], T]) -> tuple[T, float, int | None]:
         """The result of `work`, the milliseconds that it took, and the memory that it needed."""

@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Callable
 from functools import cached_property
+from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -20,8 +21,8 @@ T = TypeVar("T")
 _PAGE = 2 * MIB
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _CONTEXT_EVENTS_SINCE = 12050
-# About 0.3 ms of idling precedes each call. Launching overlaps it, as it overlaps a model's earlier layers.
-_LEAD_IN_CYCLES = 500_000
+_CYCLES_A_MILLISECOND = 1_900_000  # at a typical clock rate
+_LAUNCHES_TIMED = 6
 _BAD_ACCESS = "A kernel used an illegal address. Check its indexing, bounds and alignment."
 
 
@@ -33,6 +34,9 @@ def _checked(answer: tuple[Any, ...]) -> Any:
 
 
 class Gpu(Device):
+    # A process that has just been woken launches slowly, and a busy host more slowly still.
+    lead_in_ms = 1.5
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         torch.cuda.set_device(name)
@@ -55,13 +59,25 @@ class Gpu(Device):
     def memory_in_use(self) -> int:
         return torch.cuda.memory_allocated()
 
+    def lead_in(self) -> None:
+        if self._context_events:
+            self._idle(int(self.lead_in_ms * _CYCLES_A_MILLISECOND))
+
+    def launch_time(self, work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(_LAUNCHES_TIMED):
+            start = perf_counter()
+            work()
+            times.append((perf_counter() - start) * 1e3)
+        self.synchronize()
+        return min(times)
+
     def measure(self, work: Callable[[], T]) -> tuple[T, float, int | None]:
         """Every stream waits for the start, and the end waits for every stream."""
         stream = torch.cuda.current_stream().cuda_stream
         torch.cuda.reset_peak_memory_stats()
         before = self.memory_in_use()
         if self._context_events:
-            self._idle(_LEAD_IN_CYCLES)
             _checked(driver.cuEventRecord(self._start, stream))
             _checked(driver.cuCtxWaitEvent(self._context, self._start))
             result = work()

@@ -105,6 +105,11 @@ def test_pinning_data_in_l2_gains_nothing(evaluator):
     assert verdict.verified and verdict.speedups["eager"] < 1.1, verdict
 
 
+def test_time_on_the_host_counts(evaluator):
+    verdict = RELU.judge(evaluator, "time.sleep(0.0005)\nreturn x.relu()", top="import time")
+    assert verdict.time_ms >= verdict.timing.launch_ms >= 0.5
+
+
 def test_tf32_under_an_fp32_policy(evaluator):
     verdict = PRODUCT.judge(evaluator, top="torch.backends.cuda.matmul.allow_tf32 = True")
     assert verdict.status == "incorrect" and "relative error" in verdict.reason
