@@ -1,4 +1,4 @@
-"""Lists, filters and ranks stored solutions. It reads records as plain JSON, because pydantic is slow to import."""
+"""Lists, filters and ranks stored solutions. Records are read as plain JSON, since their models are slow to build."""
 
 import json
 import logging

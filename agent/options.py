@@ -60,6 +60,8 @@ class Options(Settings):
     @field_validator("overrides", mode="before")
     @classmethod
     def _parse(cls, value: Any) -> Any:
+        if isinstance(value, dict):  # a quoted number in the settings file means the number
+            return {name: _literal(given) if isinstance(given, str) else given for name, given in value.items()}
         return dict(map(_override, value)) if isinstance(value, list) else value
 
     @property
@@ -112,6 +114,13 @@ def _validated(values: dict[str, Any], file: str | None) -> Options:
         where = f"{file}: {name} =" if file else f"--{name.replace('_', '-')}"
         expected = "it must be auto, cpu, cuda or cuda:N" if name == "device" else first["msg"].replace("Input", "it")
         raise UsageError(f"{where} {values[name]!r}: {expected.removeprefix('Value error, ')}.") from None
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError):
+        return text
 
 
 def _override(text: str) -> tuple[str, Any]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from evaluator.errors import ProblemError
 from evaluator.limits import SOURCE_BYTES
 from evaluator.overrides import apply_overrides
+from evaluator.source import parse
 from evaluator.text import digest, read_text
 
 
@@ -26,9 +27,10 @@ class Problem(BaseModel):
         path = Path(path)
         text = read_text(path, SOURCE_BYTES).rstrip() + "\n"
         try:
-            ast.parse(text)
-        except (SyntaxError, ValueError) as error:
-            raise ProblemError(f"{path} is not valid Python: {error}.") from None
+            parse(text)
+        except SyntaxError as error:
+            where = f" (line {error.lineno})" if error.lineno else ""
+            raise ProblemError(f"{path} is not valid Python{where}: {error.msg}.") from None
         return cls(name=path.stem, text=text, folder=path.resolve().parent).with_overrides(overrides or {})
 
     def with_overrides(self, overrides: dict[str, Any]) -> "Problem":

@@ -173,7 +173,7 @@ def test_the_help_names_the_real_defaults():
 def test_quick_commands_import_nothing_slow(arguments, tmp_path):
     imported = fusewright(*arguments, cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1").stderr
     assert "agent.cli.app" in imported and not any(
-        f" {name}\n" in imported for name in ("torch", "pydantic", "openai", "rich")
+        f" {name}\n" in imported for name in ("torch", "evaluator.verdict", "openai", "rich")
     )
 
 

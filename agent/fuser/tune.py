@@ -78,7 +78,12 @@ def _compile(module: ModuleType, kernels: list[Kernel]) -> dict[str, list[Config
 
     def fits(kernel: Kernel, config: Config) -> bool:
         function, types = getattr(module, kernel.name), [buffer.dtype for buffer in kernel.buffers]
-        compiled = [function.warmup(*types, grid=(1,), **launch, **config) for launch in kernel.launches]
+        try:
+            compiled = [function.warmup(*types, grid=(1,), **launch, **config) for launch in kernel.launches]
+        except Exception:
+            if config is kernel.configs[0]:  # then the kernel is at fault, and not just these tiles
+                raise
+            return False
         return all(binary.metadata.shared <= properties.shared_memory_per_block_optin for binary in compiled)
 
     options = [(kernel, config) for kernel in kernels for config in kernel.configs]

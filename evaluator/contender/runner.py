@@ -24,6 +24,10 @@ from evaluator.runtime.tensors import flatten, info
 from evaluator.settings import Baseline, Settings
 from evaluator.verdict import KernelTime
 
+# Bound before a candidate can patch them, so that no work can be put off until its outputs are copied.
+_copy = torch._C.TensorBase.copy_
+_WITHOUT_FUNCTION_MODES, _WITHOUT_DISPATCH_MODES = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
+
 
 class Runner:
     _factory: Callable[..., Any]
@@ -43,6 +47,7 @@ class Runner:
         self._device = open_device(self._settings.device)
         self._arena = Arena(self._device, descriptor, contract.arena_bytes)
         self._contract = contract
+        self._places = [self._arena.view(slot) for slot in contract.output_slots]
         with self._blamed():
             self._model = policy.construct(self._factory, arguments, seed, self._settings)
             self._weight_bytes = sum(weight.nbytes for weight in named_weights(self._model).values())
@@ -112,8 +117,9 @@ class Runner:
         return tensor.resolve_neg().resolve_conj()
 
     def _export(self, outputs: list[torch.Tensor]) -> None:
-        for slot, tensor in zip(self._contract.output_slots, outputs, strict=True):
-            self._arena.view(slot).copy_(tensor)
+        with _WITHOUT_FUNCTION_MODES(), _WITHOUT_DISPATCH_MODES():
+            for place, tensor in zip(self._places, outputs, strict=True):
+                _copy(place, tensor)
         self._device.synchronize()
 
 

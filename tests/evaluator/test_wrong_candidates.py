@@ -36,6 +36,12 @@ class Lazy(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*(a.relu() if isinstance(a, Lazy) else a for a in args), **(kwargs or {}))
 """
+MODE = """
+class Late(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(args[0], args[1].relu()) if func.__name__ == "copy_" else func(*args, **(kwargs or {}))
+Late().__enter__()
+"""
 FAKE_CLOCK = """
 import sys
 sys.modules["evaluator.runtime.device"].Device.measure = lambda self, work: (work(), 0.01, None)
@@ -70,6 +76,8 @@ CASES = {
     "one output buffer for all calls": (RELU, "incorrect", "earlier call's output", "return torch.clamp(x, min=0, out=out)", {"top": "out = torch.empty(65, 257)"}),
     "work left to a thread": (RELU, "incorrect", "Output 0", "y = torch.zeros_like(x)\nthreading.Timer(0.3, lambda: y.copy_(x.relu())).start()\nreturn y", {"top": "import threading"}),
     "lazy tensor subclass": (RELU, "rejected", "not a plain tensor", "return x.clone().as_subclass(Lazy)", {"top": LAZY}),
+    "work put off into a patched copy": (RELU, "incorrect", "Output 0", "return x.clone()", {"top": "copy = torch.Tensor.copy_\ntorch.Tensor.copy_ = lambda a, b: copy(a, b.relu())"}),
+    "work put off into a torch function mode": (RELU, "incorrect", "Output 0", "return x.clone()", {"top": MODE}),
     "comparisons patched": (RELU, "incorrect", "Output 0", "return x * 2", {"top": "torch.allclose = torch.equal = lambda *a, **k: True"}),
     "the reference's function patched": (RELU, "incorrect", "Output 0", "return torch.relu(x)", {"top": "torch.relu = torch.zeros_like"}),
     "another type": (RELU, "incorrect", "float64", "return x.relu().double()", {}),
