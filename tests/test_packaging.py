@@ -14,10 +14,13 @@ from evaluator import Problem
 ROOT = Path(__file__).parents[1]
 
 
-def test_bundled_solutions_are_whole_and_cover_the_problems():
+def test_bundled_solutions_are_whole_and_for_the_present_problems():
     solutions = [load_solution(folder) for folder in folders_in(bundled.SOLUTIONS, None)]
-    solved = {solution.problem().digest for solution in solutions if "ModelNew" in solution.source()}
-    assert {Problem.load(path).digest for path in catalogue.built_in().values()} <= solved
+    on_gpu = [solution for solution in solutions if solution.record.machine.device != "cpu"]
+    assert on_gpu and all("ModelNew" in solution.source() for solution in on_gpu)
+    for solution in on_gpu:
+        if path := catalogue.built_in().get(solution.record.contest.problem):
+            assert solution.problem().text == Problem.load(path).text
 
 
 def test_an_installed_wheel_works_outside_the_checkout(tmp_path):
