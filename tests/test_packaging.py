@@ -14,13 +14,10 @@ from evaluator import Problem
 ROOT = Path(__file__).parents[1]
 
 
-def test_bundled_solutions_are_whole_and_for_the_present_problems():
+def test_each_built_in_problem_has_a_whole_gpu_solution():
     solutions = [load_solution(folder) for folder in folders_in(bundled.SOLUTIONS, None)]
-    on_gpu = [solution for solution in solutions if solution.record.machine.device != "cpu"]
-    assert on_gpu and all("ModelNew" in solution.source() for solution in on_gpu)
-    for solution in on_gpu:
-        if path := catalogue.built_in().get(solution.record.contest.problem):
-            assert solution.problem().text == Problem.load(path).text
+    solved = {s.problem().digest for s in solutions if s.record.machine.device != "cpu" and "ModelNew" in s.source()}
+    assert {Problem.load(path).digest for path in catalogue.built_in().values()} <= solved
 
 
 def test_an_installed_wheel_works_outside_the_checkout(tmp_path):

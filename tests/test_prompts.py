@@ -12,6 +12,7 @@ from agent.bench import Bench
 from agent.options import load_options
 from agent.prompting import tokens_in
 from evaluator import Problem
+from evaluator.judge import tools
 
 EXAMPLES = bundled.PROMPTS / "examples"
 TASK = Task("return self.norm(x).relu()", "torch.rand(4, 8, 5)", "self.norm = nn.GroupNorm(2, 8)")
@@ -81,3 +82,15 @@ def test_a_recurring_failure_becomes_a_lesson(evaluator, tmp_path):
 def test_a_small_budget_drops_the_example_but_not_the_problem(evaluator, tmp_path):
     prompt = manual.next_prompt(bench_in(evaluator, tmp_path, prompt_tokens=1000))
     assert tokens_in(prompt) <= 1000 and "worked example" not in prompt and TASK.problem.text.strip() in prompt
+
+
+def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypatch):
+    log = (
+        '==PROF== Connected\n"ID","Kernel Name","Metric Name","Metric Unit","Metric Value"\n'
+        '"0","scale<1, 2>","gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed","%","81.60"\n'
+        '"0","scale<1, 2>","sm__warps_active.avg.pct_of_peak_sustained_active","%","n/a"\n'
+    )
+    bench = bench_in(evaluator, tmp_path)
+    manual.submit(bench, [TASK.candidate()], lambda *_: None)
+    monkeypatch.setattr(bench, "counters", lambda _: tools.counters(log))  # the tool itself needs a GPU
+    assert "- `scale<1, 2>`: DRAM 82\n" in manual.next_prompt(bench)
