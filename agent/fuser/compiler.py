@@ -14,8 +14,7 @@ from agent.fuser.graph import Declined, Graph
 from agent.fuser.plan import Plan, Planner, Strategy
 from agent.fuser.trace import export, trace
 from evaluator import Settings
-
-_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+from evaluator.runtime.policy import HALF_TYPES
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def compile_model(
     model: nn.Module, source: str, arguments: list[Any], inputs: list[Any], settings: Settings, language: str
 ) -> list[Program]:
     """The distinct programs, the most fused first. The last, with the library's convolutions, is the safest."""
-    half = _HALF_TYPES.get(settings.precision)
+    half = HALF_TYPES.get(settings.precision)
     if half and language == "cpp":
         raise Declined("its C++ kernels are for fp32 only")
     exported = export(model, inputs)

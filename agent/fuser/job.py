@@ -58,5 +58,4 @@ def _entry(program: Program, tuned: Tuned | None) -> dict[str, Any]:
         "approach": program.approach,
         "rewrites": program.rewrites,
         "tuned_ms": tuned.milliseconds if tuned else None,
-        "tuning": tuned.trials if tuned else {},
     }

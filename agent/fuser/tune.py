@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +26,6 @@ class Tuned:
     tiles: dict[str, Config]
     milliseconds: float
     peak_memory_bytes: int
-    trials: dict[str, list[float | None]]  # the module's time with each of a kernel's configurations
 
 
 def measure(forward: Callable[[], object], device: Device) -> float:
@@ -54,22 +54,19 @@ def tune(
         usable = _compile(module, kernels)
     model, tiles = twin(module.ModelNew), module._TILES
     tiles.update({name: configs[0] for name, configs in usable.items()})
-    trials: dict[str, list[float | None]] = {}
+
+    def time_with(name: str, config: Config) -> float:
+        tiles[name] = config
+        return measure(lambda: model(*inputs), device)
+
     with device.hold("exclusive"):
         memory = peak_memory(lambda: model(*inputs), device)
-        for kernel in kernels:
-            if len(usable[kernel.name]) > 1:
-                times = []
-                for config in usable[kernel.name]:
-                    tiles[kernel.name] = config
-                    times.append(measure(lambda: model(*inputs), device))
-                tiles[kernel.name] = usable[kernel.name][times.index(min(times))]
-                trials[kernel.name] = [
-                    times[usable[kernel.name].index(c)] if c in usable[kernel.name] else None for c in kernel.configs
-                ]
+        for name, configs in usable.items():
+            if len(configs) > 1:
+                tiles[name] = min(configs, key=partial(time_with, name))
         milliseconds = measure(lambda: model(*inputs), device)
         device.release_memory()
-    return Tuned(dict(tiles), milliseconds, memory, trials)
+    return Tuned(dict(tiles), milliseconds, memory)
 
 
 def _compile(module: ModuleType, kernels: list[Kernel]) -> dict[str, list[Config]]:

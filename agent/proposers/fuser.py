@@ -2,7 +2,8 @@
 
 from pydantic import BaseModel
 
-from evaluator import Evaluator, Problem, Settings
+from evaluator import Evaluator, MachineError, Problem, Settings
+from evaluator.verdict import Backend
 
 AUTHOR = "fuser"
 
@@ -12,7 +13,6 @@ class FusedProgram(BaseModel):
     approach: str
     rewrites: list[str]
     tuned_ms: float | None
-    tuning: dict[str, list[float | None]]
 
 
 class Fused(BaseModel):
@@ -21,8 +21,13 @@ class Fused(BaseModel):
 
 
 def fuse(evaluator: Evaluator, problem: Problem, settings: Settings) -> Fused:
-    language = "triton" if settings.on_gpu else "cpp"
-    evaluator.require("triton" if settings.on_gpu else "cpp", settings)
-    return Fused.model_validate(
-        evaluator.run_job("agent.fuser.job:fuse", problem=problem, settings=settings, language=language)
-    )
+    """A fault in the fuser is a note and not an error, so that a model can still take its turns."""
+    language: Backend = "triton" if settings.on_gpu else "cpp"
+    evaluator.require(language, settings)
+    try:
+        answer = evaluator.run_job("agent.fuser.job:fuse", problem=problem, settings=settings, language=language)
+    except MachineError as error:
+        return Fused(
+            programs=[], notes=[f"The fuser declined, after a fault of its own: {str(error).splitlines()[-1]}"]
+        )
+    return Fused.model_validate(answer)

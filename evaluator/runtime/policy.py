@@ -11,7 +11,7 @@ from torch import nn
 
 from evaluator.settings import Settings
 
-_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _DROPOUTS = (
     "dropout",
     "dropout1d",
@@ -66,7 +66,7 @@ def seed_everything(seed: int) -> None:
 
 def cast(tensor: torch.Tensor, settings: Settings) -> torch.Tensor:
     """Move an input to the device and, if it holds floats, to the policy's type."""
-    return tensor.to(settings.device, _HALF_TYPES.get(settings.precision) if tensor.is_floating_point() else None)
+    return tensor.to(settings.device, HALF_TYPES.get(settings.precision) if tensor.is_floating_point() else None)
 
 
 def construct(factory: Callable[..., Any], arguments: list[Any], seed: int, settings: Settings) -> nn.Module:
@@ -74,7 +74,7 @@ def construct(factory: Callable[..., Any], arguments: list[Any], seed: int, sett
     model = factory(*arguments)
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    model.to(settings.device, _HALF_TYPES.get(settings.precision))
+    model.to(settings.device, HALF_TYPES.get(settings.precision))
     if settings.mode == "eval":
         model.eval()
     if settings.protocol == "strict":
