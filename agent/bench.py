@@ -155,9 +155,8 @@ class Bench:
         if holder_source == source:
             return verdict, f"already stored as {holder.path}"
         # On another day the whole machine may be slower, so a better speed-up earns a second look too.
-        if (verdict.time_ms or 0) >= holder.time_ms and verdict.speedups["eager"] <= holder.record.verdict.speedups[
-            "eager"
-        ]:
+        better_speedup = verdict.speedups["eager"] > holder.record.verdict.speedups["eager"]
+        if (verdict.time_ms or 0) >= holder.time_ms and not better_speedup:
             return verdict, f"not faster than {holder.path}"
         old, new = self.evaluate([holder_source, source])
         new = new.model_copy(update={"tuned": verdict.tuned})

@@ -135,10 +135,9 @@ class Planner:
             return False
         chain = replace(chains[0], mixes_channels=any(each.mixes_channels for each in chains))
         batch, channels = chain.conv.shape[:2]
-        if any((each.conv, each.pool) != (chain.conv, chain.pool) for each in chains):
-            for arg in node.args:
-                if (other := self._chain(arg)) and (other.conv, other.pool) != (chain.conv, chain.pool):
-                    self.buffer(arg)
+        for arg in node.args:  # a kernel has one convolution, so any other chain ends here
+            if (other := self._chain(arg)) and (other.conv, other.pool) != (chain.conv, chain.pool):
+                self.buffer(arg)
         if node.is_pointwise and node.shape in ((batch, channels, *chain.space), (batch, 1, *chain.space)):
             self._chains[node] = chain
         elif node.is_reduction and node.detail == (1,) and channels <= MOST_CHANNELS_IN_TILE:

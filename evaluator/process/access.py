@@ -20,6 +20,8 @@ _SYSTEM = (
     *("/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/os-release"),
 )
 PACKAGE = Path(__file__).resolve().parents[1]
+# The start of a `python -c` program. `-c` puts the current folder first on the path, where a file could hide a package.
+FIND_PACKAGE = f"import sys; del sys.path[0]; sys.path.append({str(PACKAGE.parent)!r})"
 
 
 def environment() -> dict[str, str]:

@@ -14,7 +14,7 @@ import psutil
 from evaluator import limits
 from evaluator.errors import FailedStatus, Failure, MachineError
 from evaluator.facts import Machine
-from evaluator.process.access import PACKAGE
+from evaluator.process.access import FIND_PACKAGE
 from evaluator.process.sandbox import Grants
 from evaluator.process.spawner import Spawner
 from evaluator.process.worker import Worker
@@ -61,11 +61,10 @@ class CandidateWorker(Worker):
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _restart_under(self, wrapper: list[str]) -> None:
-        code = f"import sys; del sys.path[0]; sys.path.append({str(PACKAGE.parent)!r})"
         self.run(
             "evaluator.process.service:become",
             command=["env", f"TMPDIR={self._scratch}", *wrapper, sys.executable],
-            code=code,
+            code=FIND_PACKAGE,
         )
         # The tool attaches when CUDA starts, by means that the sandbox forbids.
         self.run("evaluator.contender.setup:start_cuda", device=self._settings.device)

@@ -57,11 +57,7 @@ class Spawner:
         if sys.platform != "linux":
             raise MachineError("fusewright judges kernels only on Linux. Use WSL, a container or a virtual machine.")
         requests, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        # `-c` puts the current folder first on the path, where a user's file could hide a package.
-        boot = (
-            f"import sys; del sys.path[0]; sys.path.append({str(access.PACKAGE.parent)!r}); "
-            f"from evaluator.process.server import main; main({far_end.fileno()})"
-        )
+        boot = f"{access.FIND_PACKAGE}; from evaluator.process.server import main; main({far_end.fileno()})"
         with far_end:
             self._server = subprocess.Popen(
                 [sys.executable, "-c", boot],
