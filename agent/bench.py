@@ -16,7 +16,7 @@ from agent.store.files import write_text
 from agent.store.records import Contest, Origin, Record
 from agent.store.runs import Attempt, Listener, Run, runs_of
 from agent.store.solutions import Solution, Solutions
-from evaluator import Evaluator, Problem, UsageError, Verdict, tunables
+from evaluator import Problem, UsageError, Venue, Verdict, tunables
 from evaluator.errors import Failure
 from evaluator.facts import Description
 from evaluator.text import digest
@@ -26,7 +26,7 @@ logger = logging.getLogger("fusewright")
 
 
 class Bench:
-    def __init__(self, evaluator: Evaluator, problem: Problem, options: Options, resize: bool = True) -> None:
+    def __init__(self, evaluator: Venue, problem: Problem, options: Options, resize: bool = True) -> None:
         self.evaluator, self.options = evaluator, options
         self.machine = evaluator.machine(options.device)
         self.settings = evaluator.resolve(options.settings)

@@ -21,7 +21,8 @@ from agent.options import Options
 from agent.store.events import Activity, Event
 from agent.store.runs import Run, find_run
 from agent.store.solutions import load_solution
-from evaluator import Evaluator, FusewrightError, Problem, UsageError
+from agent.venues import open_venue
+from evaluator import FusewrightError, Problem, UsageError, Venue
 from evaluator.limits import REPLY_BYTES
 from evaluator.settings import Precision
 from evaluator.text import read_text
@@ -42,7 +43,7 @@ Overrides = Annotated[dict[str, Any] | None, Field(description='Constants to rep
 
 def serve(options: Options) -> None:
     # The evaluator judges one candidate at a time, so calls that need it queue for one thread.
-    with Evaluator([options.workspace]) as evaluator, ThreadPoolExecutor(1) as queue:
+    with open_venue(options) as evaluator, ThreadPoolExecutor(1) as queue:
         tools = _Tools(options, evaluator, queue)
         server = MCPServer("fusewright", instructions=_INSTRUCTIONS, log_level="WARNING")
         for tool in (tools.problems, tools.prompt, tools.leaderboard, tools.show):
@@ -54,7 +55,7 @@ def serve(options: Options) -> None:
 class _Tools:
     """The docstrings of the public methods are what the agent reads."""
 
-    def __init__(self, options: Options, evaluator: Evaluator, queue: Executor) -> None:
+    def __init__(self, options: Options, evaluator: Venue, queue: Executor) -> None:
         self._options, self._evaluator, self._queue = options, evaluator, queue
 
     def problems(self) -> dict[str, Any]:

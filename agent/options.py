@@ -18,12 +18,15 @@ else:
     import tomli as tomllib
 
 SETTINGS_FILE = "fusewright.toml"
+_DEVICES = "it must be auto, cpu, cuda or cuda:N, or a list like cuda:0,cuda:1"
 
 
 class Options(Settings):
     workspace: Path = Path()
     backend: Literal["cuda", "triton", "cpp"] | None = None
     overrides: dict[str, Any] = Field({}, alias="set")
+    ray: str | None = Field(None, min_length=1)
+    jobs: int | None = Field(None, ge=1, le=256)
 
     model: str | None = None
     base_url: str | None = None
@@ -112,7 +115,7 @@ def _validated(values: dict[str, Any], file: str | None) -> Options:
             known = [field.alias or key for key, field in Options.model_fields.items()]
             raise UsageError(f"{file}: unknown setting '{name}'.{suggestion(name, known)}") from None
         where = f"{file}: {name} =" if file else f"--{name.replace('_', '-')}"
-        expected = "it must be auto, cpu, cuda or cuda:N" if name == "device" else first["msg"].replace("Input", "it")
+        expected = _DEVICES if name == "device" else first["msg"].replace("Input", "it")
         raise UsageError(f"{where} {values[name]!r}: {expected.removeprefix('Value error, ')}.") from None
 
 

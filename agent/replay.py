@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from agent.bench import Bench
 from agent.options import Options
 from agent.store.solutions import Solution
-from evaluator import Evaluator, Verdict
+from evaluator import Venue, Verdict
 from evaluator.facts import Machine
 
 
@@ -19,7 +19,7 @@ class Replay:
     changes: list[str] = field(default_factory=list)  # in the machine, since the record was made
 
 
-def replay(evaluator: Evaluator, solution: Solution, options: Options) -> Replay:
+def replay(evaluator: Venue, solution: Solution, options: Options) -> Replay:
     record = solution.record
     needs_gpu = record.machine.device != "cpu"
     if needs_gpu and evaluator.machine(options.device).device == "cpu":

@@ -1,6 +1,6 @@
 """Problems are sized for GPUs. On a CPU, the batch shrinks until a run takes about a minute on 2 cores."""
 
-from evaluator import Evaluator, Problem, ProblemError, Settings
+from evaluator import Problem, ProblemError, Settings, Venue
 from evaluator.facts import Estimate
 from evaluator.overrides import constants, value_of
 
@@ -9,7 +9,7 @@ _BATCH = "batch_size"
 _CALL_SECONDS, _FLOPS, _BYTES_A_SECOND = 0.04, 60e9, 5e9
 
 
-def fit_to_cpu(evaluator: Evaluator, problem: Problem, settings: Settings) -> tuple[Problem, str | None]:
+def fit_to_cpu(evaluator: Venue, problem: Problem, settings: Settings) -> tuple[Problem, str | None]:
     """The problem to run, and what to tell the user about its size."""
     if settings.on_gpu or _BATCH in problem.overrides:
         return problem, None

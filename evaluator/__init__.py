@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from evaluator.client import Evaluator
     from evaluator.problem import Problem
     from evaluator.settings import Settings
+    from evaluator.venue import Venue
     from evaluator.verdict import Verdict
 
 __all__ = [
@@ -19,10 +20,11 @@ __all__ = [
     "ProblemError",
     "Settings",
     "UsageError",
+    "Venue",
     "Verdict",
 ]
 
-_MODULES = {"Evaluator": "client", "Problem": "problem", "Settings": "settings", "Verdict": "verdict"}
+_MODULES = {"Evaluator": "client", "Problem": "problem", "Settings": "settings", "Venue": "venue", "Verdict": "verdict"}
 
 
 def __getattr__(name: str) -> Any:

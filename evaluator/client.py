@@ -22,6 +22,7 @@ from evaluator.process.worker import Worker
 from evaluator.settings import Settings
 from evaluator.source import backend_of, check_source
 from evaluator.text import normalise
+from evaluator.venue import Venue
 from evaluator.verdict import Backend, Verdict
 
 logger = logging.getLogger("fusewright")
@@ -34,7 +35,7 @@ _COMPILERS: dict[Backend, tuple[str, str]] = {
 }
 
 
-class Evaluator:
+class Evaluator(Venue):
     """Judges candidates, one at a time. Work on a problem is done once and kept until the problem changes.
 
     `private` names folders that candidates must not read, besides the home folder and the current one.
@@ -85,7 +86,7 @@ class Evaluator:
     def describe(self, problem: Problem, settings: Settings) -> Description:
         return Description.model_validate(self._ask_judge(problem, settings, "describe"))
 
-    def evaluate(self, problem: Problem, source: str, settings: Settings) -> Verdict:
+    def evaluate(self, problem: Problem, source: str, settings: Settings, stock_build: bool = False) -> Verdict:
         """Build, check and time a candidate."""
         return next(self.evaluate_all(problem, [source], settings))
 

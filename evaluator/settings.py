@@ -13,7 +13,7 @@ Baseline = Literal["eager", "compile", "max-autotune"]
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,cuda:\d+)*)$")
     precision: Precision = "default"
     protocol: Protocol = "strict"
     mode: Mode = "default"
@@ -22,6 +22,17 @@ class Settings(BaseModel):
     build_timeout: float = Field(600, gt=0)
     memory_limit_gb: float | None = Field(None, gt=0)
     require_sandbox: bool = False
+
+    @property
+    def devices(self) -> list[str]:
+        return self.device.split(",")
+
+    def on(self, device: str) -> "Settings":
+        return self.model_copy(update={"device": device})
+
+    def on_one_device(self) -> "Settings":
+        """For a job, which a single worker carries out."""
+        return self.on(self.devices[0])
 
     @property
     def on_gpu(self) -> bool:

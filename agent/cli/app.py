@@ -26,13 +26,14 @@ Given = dict[str, Any]
 _PROBLEM_HELP = "A built-in name, a file or a folder."
 OneProblem = Annotated[str, typer.Argument(metavar="PROBLEM", help="A built-in name or a file.")]
 Problems = Annotated[list[str] | None, typer.Argument(metavar="PROBLEM...", help=_PROBLEM_HELP)]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Files = Annotated[
     list[Path], typer.Argument(metavar="FILE...", help="Python source or a whole reply; - for standard input.")
 ]
 
 
 @app.command()
-@with_flags(flags.SEARCH, flags.JUDGING, flags.MODEL)
+@with_flags(flags.SEARCH, flags.JOBS, flags.JUDGING, flags.MODEL)
 def run(
     given: Given,
     problems: Problems = None,
@@ -114,6 +115,43 @@ def show(
     from agent.cli import browsing
 
     raise typer.Exit(browsing.show(name, given, source, as_json))
+
+
+@app.command()
+@with_flags(flags.JUDGING)
+def report(given: Given, output: Output, as_json: Json = False) -> None:
+    """Write the leaderboard and its evidence as one HTML page."""
+    from agent.cli import reporting
+
+    raise typer.Exit(reporting.report(output, given, as_json))
+
+
+@app.command()
+@with_flags(flags.JOBS, flags.JUDGING)
+def audit(
+    given: Given,
+    run_folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER", help="A KernelBench run's kernels.")],
+    problem_folder: Annotated[Path, typer.Argument(metavar="PROBLEMS", help="The folder of their problems.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write our eval_results.json.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Judge a KernelBench run folder, under that benchmark's protocol and ours."""
+    from agent.cli import auditing
+
+    raise typer.Exit(auditing.audit(run_folder, problem_folder, output, given, as_json))
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all that is not in use.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Say how large the build cache is, or clear it."""
+    from agent.cli import caching
+
+    raise typer.Exit(caching.cache(clear, as_json))
 
 
 @app.command()

@@ -5,7 +5,8 @@ from typing import Any
 
 from agent.cli.terminal import say_json, say_table
 from agent.options import load_options
-from evaluator import Evaluator, MachineError
+from agent.venues import open_venue
+from evaluator import MachineError
 from evaluator.cache import cache_root
 
 # tool: (what it is for, how to get it, whether only a GPU needs it)
@@ -22,7 +23,7 @@ _TOOLS = {
 
 def doctor(given: dict[str, Any], as_json: bool) -> int:
     options = load_options(given)
-    with Evaluator([options.workspace]) as evaluator:
+    with open_venue(options) as evaluator:
         machine = evaluator.machine(options.device)
     on_gpu, isolation = machine.device != "cpu", machine.isolation
     checks = [

@@ -12,7 +12,7 @@ Flags = dict[str, tuple[str | None, str]]
 
 WORKSPACE: Flags = {"workspace": ("DIR", "Where solutions/, runs/ and fusewright.toml are. Default: here.")}
 JUDGING: Flags = {
-    "device": ("auto|cpu|cuda[:N]", "Where to run. Default: auto."),
+    "device": ("auto|cpu|cuda[:N]", "Where to run. cuda:0,cuda:1 uses both. Default: auto."),
     "backend": ("cuda|triton|cpp", "What a model writes. Triton on a GPU and C++ on a CPU, unless set."),
     "precision": ("default|fp32|tf32|fp16|bf16", "The lowest precision allowed, for baselines too."),
     "protocol": ("strict|kernelbench", "Our checks, or only KernelBench's. Default: strict."),
@@ -23,8 +23,10 @@ JUDGING: Flags = {
     "build_timeout": ("SECONDS", "For one candidate's build. Default: 600."),
     "memory_limit_gb": ("GIB", "A candidate's host memory. Three quarters of the machine's, unless set."),
     "require_sandbox": (None, "Refuse to judge where the sandbox is incomplete."),
+    "ray": ("ADDRESS", "Send evaluations to this Ray cluster."),
     **WORKSPACE,
 }
+JOBS: Flags = {"jobs": ("N", "Problems worked on at a time. One for each device, unless set.")}
 AUTHOR: Flags = {"author": ("NAME", "Who wrote the candidates, for the record.")}
 PROMPTING: Flags = {
     "prompt_tokens": ("N", "Leave parts of the prompt out to stay within this. Default: 24000."),

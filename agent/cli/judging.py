@@ -15,7 +15,8 @@ from agent.leaderboard import Leaderboard
 from agent.options import load_options
 from agent.results import result_line
 from agent.store.solutions import load_solution
-from evaluator import Evaluator, FusewrightError, Problem, UsageError
+from agent.venues import open_venue
+from evaluator import FusewrightError, Problem, UsageError
 from evaluator.limits import REPLY_BYTES
 from evaluator.text import decode
 
@@ -24,7 +25,7 @@ from evaluator.text import decode
 def _bench(name: str, given: dict[str, Any]) -> Iterator[Bench]:
     options = load_options(given)
     problem = Problem.load(catalogue.find_one(name), options.overrides)
-    with Evaluator([options.workspace]) as evaluator:
+    with open_venue(options) as evaluator:
         yield Bench(evaluator, problem, options)
 
 
@@ -75,7 +76,7 @@ def replay(names: list[str], given: dict[str, Any], update: bool, as_json: bool)
     if not entries:
         tell("No stored solution matches, so there is nothing to replay.")
     code = UsageError.exit_code if board.damaged or (names and not entries) else 0
-    with Evaluator([options.workspace]) as evaluator:
+    with open_venue(options) as evaluator:
         evaluator.machine(options.device)
         for entry in entries:
             try:

@@ -17,7 +17,8 @@ from agent.search.budget import Budget
 from agent.search.loop import Search
 from agent.secrecy import MARK
 from agent.store.runs import Run, fastest, find_run
-from evaluator import Evaluator, FusewrightError, Problem, UsageError
+from agent.venues import open_venue
+from evaluator import FusewrightError, Problem, UsageError, Venue
 
 
 def run(names: list[str], resume: str | None, given: dict[str, Any], as_json: bool) -> int:
@@ -31,7 +32,7 @@ def run(names: list[str], resume: str | None, given: dict[str, Any], as_json: bo
     with ExitStack() as stack:
         if proposer:
             stack.callback(proposer.close)
-        session = _Session(stack.enter_context(Evaluator([options.workspace])), options, proposer, as_json)
+        session = _Session(stack.enter_context(open_venue(options)), options, proposer, as_json)
         if len(paths) > 1:
             return session.suite(paths)
         problem = resumed.problem() if resumed else Problem.load(paths[0], options.overrides)
@@ -64,7 +65,7 @@ def _proposer(options: Options) -> Proposer | None:
 
 
 class _Session:
-    def __init__(self, evaluator: Evaluator, options: Options, proposer: Proposer | None, as_json: bool) -> None:
+    def __init__(self, evaluator: Venue, options: Options, proposer: Proposer | None, as_json: bool) -> None:
         self._evaluator, self._options, self._proposer, self._as_json = evaluator, options, proposer, as_json
         self._budget = Budget(options)
         self._say = tell if as_json else say

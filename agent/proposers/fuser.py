@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from evaluator import Evaluator, MachineError, Problem, Settings
+from evaluator import MachineError, Problem, Settings, Venue
 from evaluator.verdict import Backend
 
 AUTHOR = "fuser"
@@ -20,12 +20,13 @@ class Fused(BaseModel):
     notes: list[str]
 
 
-def fuse(evaluator: Evaluator, problem: Problem, settings: Settings) -> Fused:
+def fuse(evaluator: Venue, problem: Problem, settings: Settings) -> Fused:
     """A fault in the fuser is a note and not an error, so that a model can still take its turns."""
     language: Backend = "triton" if settings.on_gpu else "cpp"
     evaluator.require(language, settings)
     try:
-        answer = evaluator.run_job("agent.fuser.job:fuse", problem=problem, settings=settings, language=language)
+        job = {"problem": problem, "settings": settings.on_one_device(), "language": language}
+        answer = evaluator.run_job("agent.fuser.job:fuse", **job)
     except MachineError as error:
         return Fused(
             programs=[], notes=[f"The fuser declined, after a fault of its own: {str(error).splitlines()[-1]}"]
