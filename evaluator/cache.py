@@ -29,8 +29,8 @@ def cache_root() -> Path:
 class Build:
     """A candidate's cache folder. It counts as sound only while a marker, out of the candidate's reach, says so."""
 
-    def __init__(self, source: str, machine: Machine) -> None:
-        key = digest(f"{source}{machine.name}{machine.architecture}{sorted(machine.versions.items())}")[:32]
+    def __init__(self, source: str, machine: Machine, stock: bool = False) -> None:
+        key = digest(f"{stock}{source}{machine.name}{machine.architecture}{sorted(machine.versions.items())}")[:32]
         self.folder = cache_root() / "builds" / key
         self._marker = self.folder.with_suffix(".sound")
 
