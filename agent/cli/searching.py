@@ -11,7 +11,7 @@ from agent.cli.display import Display, usage_text
 from agent.cli.terminal import baseline_name, describe, say, say_json, tell
 from agent.options import Options, load_options
 from agent.proposers.base import Proposer, ServiceError
-from agent.proposers.command import CommandProposer
+from agent.proposers.choice import open_proposer
 from agent.results import SPEEDUP_CAP, Line, result_line, summarise
 from agent.search.budget import Budget
 from agent.search.loop import Search
@@ -28,7 +28,7 @@ def run(names: list[str], resume: str | None, given: dict[str, Any], as_json: bo
     elif not names:
         raise UsageError("Name a problem, or a run to --resume. `fusewright problems` lists the built-in ones.")
     paths = [] if resumed else [path for name in names for path in catalogue.find(name)]
-    proposer = _proposer(options)
+    proposer = open_proposer(options)
     with ExitStack() as stack:
         if proposer:
             stack.callback(proposer.close)
@@ -48,20 +48,6 @@ def _reopen(name: str, workspace: Path, given: dict[str, Any]) -> tuple[Options,
         if MARK in (getattr(options, setting) or ""):
             raise UsageError(f"The run's --{setting.replace('_', '-')} held a key, which was not saved. Give it again.")
     return options, resumed
-
-
-def _proposer(options: Options) -> Proposer | None:
-    if options.command:
-        return CommandProposer(options.command, options.reply_timeout)
-    if options.model:
-        from agent.proposers.endpoint import EndpointProposer  # importing openai takes a second
-
-        return EndpointProposer(options)
-    if not options.fuser:
-        raise UsageError("With --no-fuser, nothing would write candidates. Give --model or --command.")
-    if options.backend == "cuda":
-        raise UsageError("The fuser writes Triton and C++. For --backend cuda, give --model or --command.")
-    return None
 
 
 class _Session:
