@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from datetime import datetime, timezone
 from functools import cached_property
 
@@ -39,6 +40,8 @@ class Bench:
             logger.info("%s", remark)
         self.contest = Contest.of(self.problem, self.settings, self.machine)
         self._counting = threading.Lock()  # a turn's prompts are rendered side by side
+        self._begun: dict[str, Future[Verdict]] = {}  # by source
+        self._beginning = threading.Lock()
         self.solutions = Solutions(options.workspace)
 
     @cached_property
@@ -71,17 +74,22 @@ class Bench:
         )
         return (next(verdicts) if isinstance(candidate, str) else Verdict.failed(candidate) for candidate in candidates)
 
+    def begin(self, run: Run, attempt: Attempt) -> str | Failure:
+        """Start on an attempt's candidate, unless its verdict is known or under way. `settle` collects it."""
+        candidate = candidate_in(attempt.read("reply.md"), attempt.cut_off)
+        with self._beginning:
+            if isinstance(candidate, str) and candidate not in self._begun and not _earlier(run, candidate):
+                self._begun[candidate] = self.evaluator.begin(self.problem, candidate, self.settings)
+        return candidate
+
     def settle(self, run: Run) -> None:
         """Judge the run's open attempts, and offer the verified ones to the store."""
         waiting = [attempt for attempt in run.attempts if not attempt.settled]
-        candidates = {a.number: candidate_in(a.read("reply.md"), a.cut_off) for a in waiting if not a.verdict}
-        known = {attempt.source_sha256 for attempt in run.attempts}
-        new = list(dict.fromkeys(c for c in candidates.values() if isinstance(c, Failure) or digest(c) not in known))
-        verdicts = self.evaluate(new)
+        candidates = {attempt.number: self.begin(run, attempt) for attempt in waiting if not attempt.verdict}
         for attempt in waiting:
             run.emit(Activity(strand="judge", text=f"building and judging attempt {attempt.number}"))
             if not attempt.verdict:
-                self._judge(run, attempt, candidates[attempt.number], verdicts)
+                self._judge(run, attempt, candidates[attempt.number])
             settled = self._offer(attempt)
             write_text(attempt.folder / "verdict.json", settled.verdict.model_dump_json(indent=1) + "\n")
             run.emit(settled)
@@ -112,18 +120,19 @@ class Bench:
         )
         return self.solutions.add(record, source, self.problem, replacing)
 
-    def _judge(self, run: Run, attempt: Attempt, candidate: str | Failure, verdicts: Iterator[Verdict]) -> None:
-        sha256, earlier = None, None
-        if isinstance(candidate, str):
-            write_text(attempt.folder / "kernel.py", candidate)
-            sha256 = digest(candidate)
-            earlier = next((other for other in run.attempts if other.source_sha256 == sha256), None)
-        verdict = earlier.verdict if earlier and earlier.verdict else next(verdicts)
-        run.emit(
-            Judged(
-                number=attempt.number, source_sha256=sha256, verdict=verdict, repeats=earlier.id if earlier else None
-            )
-        )
+    def _judge(self, run: Run, attempt: Attempt, candidate: str | Failure) -> None:
+        if isinstance(candidate, Failure):
+            run.emit(Judged(number=attempt.number, source_sha256=None, verdict=Verdict.failed(candidate)))
+            return
+        write_text(attempt.folder / "kernel.py", candidate)
+        earlier = _earlier(run, candidate)
+        try:
+            verdict = earlier.verdict if earlier and earlier.verdict else self._begun[candidate].result()
+            repeats = earlier.id if earlier else None
+            run.emit(Judged(number=attempt.number, source_sha256=digest(candidate), verdict=verdict, repeats=repeats))
+        finally:
+            with self._beginning:
+                self._begun.pop(candidate, None)
 
     def _offer(self, attempt: Attempt) -> Settled:
         verdict = attempt.verdict
@@ -139,11 +148,18 @@ class Bench:
             rivals = self.solutions.rivals(self.contest, verdict.backend)
             verdict, remark = self._challenge(source, verdict, rivals[0]) if rivals else (verdict, "")
             if not remark:
-                verdict = self.evaluator.memcheck(self.problem, source, self.settings, verdict)
+                verdict = self._confirm(source, verdict)
             if remark or not verdict.verified:
                 return Settled(number=attempt.number, verdict=verdict, remark=remark)
             solution = self.store(source, verdict, attempt.origin, rivals)
         return Settled(number=attempt.number, verdict=verdict, stored=str(solution.path))
+
+    def _confirm(self, source: str, verdict: Verdict) -> Verdict:
+        """The checks that are too slow for every candidate: the build that a user would get, and memcheck."""
+        if verdict.fast_build:
+            stock = self.evaluator.evaluate(self.problem, source, self.settings, stock_build=True)
+            verdict = stock.model_copy(update={"tuned": verdict.tuned})
+        return self.evaluator.memcheck(self.problem, source, self.settings, verdict) if verdict.verified else verdict
 
     def _challenge(self, source: str, verdict: Verdict, holder: Solution) -> tuple[Verdict, str]:
         """The candidate's latest verdict and, unless it wins by more than the noise, why it does not."""
@@ -163,6 +179,11 @@ class Bench:
         if new.timing and (old.timing is None or new.timing.high_ms < 0.99 * old.timing.low_ms):
             return new, ""
         return new, f"in a second measurement, not faster than {holder.path} by more than the noise"
+
+
+def _earlier(run: Run, source: str) -> Attempt | None:
+    sha256 = digest(source)
+    return next((attempt for attempt in run.attempts if attempt.source_sha256 == sha256), None)
 
 
 def candidate_in(reply: str, cut_off: bool = False) -> str | Failure:

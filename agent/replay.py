@@ -32,7 +32,7 @@ def replay(evaluator: Venue, solution: Solution, options: Options) -> Replay:
     bench = Bench(evaluator, solution.problem(), options.model_copy(update=conditions | changed), resize=False)
     source = solution.source()
     for _ in range(2):  # a loss of speed must show twice, so that a burst of noise fails no gate
-        (verdict,) = bench.evaluate([source])
+        verdict = evaluator.evaluate(bench.problem, source, bench.settings, stock_build=True)
         regression = _regression(record.verdict, verdict, options.max_loss)
         if not (regression and verdict.verified):
             break

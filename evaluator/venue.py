@@ -1,12 +1,12 @@
 """The one interface between the agent and the place where evaluations run: local workers, or a cluster."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from evaluator.background import in_background
 from evaluator.errors import MachineError
 from evaluator.facts import Description, Estimate, Machine
 from evaluator.problem import Problem
@@ -14,7 +14,7 @@ from evaluator.settings import Settings
 from evaluator.verdict import Backend, Verdict
 
 _Self = TypeVar("_Self", bound="Venue")
-_MOST_IN_FLIGHT = 256
+_MOST_IN_FLIGHT = 128  # each holds a few file descriptors
 _COMPILERS: dict[Backend, tuple[str, str]] = {
     "cpp": ("c++", "No C++ compiler was found. Install g++ (for example `apt install g++`), or set CXX."),
     "cuda": ("nvcc", "nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME."),
@@ -74,16 +74,7 @@ class Venue(ABC):
 
     def begin(self, problem: Problem, source: str, settings: Settings) -> Future[Verdict]:
         """Start an evaluation, and return at once."""
-        future: Future[Verdict] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(self.evaluate(problem, source, settings))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()  # so that Ctrl-C does not wait for it
-        return future
+        return in_background(self.evaluate, problem, source, settings)
 
     def evaluate_all(self, problem: Problem, sources: Iterable[str], settings: Settings) -> Iterator[Verdict]:
         """Verdicts in the order of the sources. Later candidates are built while earlier ones are judged."""

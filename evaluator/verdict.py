@@ -60,6 +60,7 @@ class Verdict(BaseModel):
     flags: dict[str, str] = {}  # global torch flags that the candidate set
     tuned: dict[str, Any] = {}  # the values chosen for its tunable constants
     memcheck: str = "not run"
+    fast_build: bool = False  # `load_inline` may have taken short cuts, so the stock build has yet to confirm this
 
     @model_validator(mode="after")
     def _only_verified_has_times(self) -> "Verdict":

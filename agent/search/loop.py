@@ -1,6 +1,6 @@
 """The search on one problem. Its whole state is the run's log, so a resumed run takes the same path through here."""
 
-import threading
+from concurrent.futures import as_completed
 
 from agent.bench import Bench
 from agent.prompting import Prompter, tokens_in
@@ -11,6 +11,7 @@ from agent.search.moves import Move, choose
 from agent.store.events import Activity, Finished, Note
 from agent.store.records import Origin
 from agent.store.runs import Attempt, Run, fastest
+from evaluator.background import in_background
 
 _CLOSE_CALL = 1.05  # the fuser's own timings are rough, so the evaluator decides between programs this close
 
@@ -61,32 +62,26 @@ class Search:
                 run, turn - 1, self._bench.description.floor_ms, options
             ):
                 return reason
-            errors = self._ask_all(proposer, turn, moves, earlier)
-            self._bench.settle(run)  # the replies that did come are paid for
-            if errors:
-                raise errors[0]
+            self._take_turn(proposer, turn, moves, earlier)
         return "1 turn is done" if options.turns == 1 else f"{options.turns} turns are done"
 
-    def _ask_all(self, proposer: Proposer, turn: int, moves: list[Move], earlier: list[Attempt]) -> list[Exception]:
-        errors: list[Exception] = []
+    def _take_turn(self, proposer: Proposer, turn: int, moves: list[Move], earlier: list[Attempt]) -> None:
+        """Each reply is built and judged as it comes, while the others are still being written."""
 
         def ask(slot: int, move: Move) -> None:
             strand = f"turn {turn}, reply {slot}"
             try:
-                self._ask(proposer, turn, move, earlier, strand)
-            except Exception as error:
-                errors.append(error)
-            self._run.emit(Activity(strand=strand))
+                self._bench.begin(self._run, self._ask(proposer, turn, move, earlier, strand))
+            finally:
+                self._run.emit(Activity(strand=strand))
 
-        # Daemon threads, so that Ctrl-C does not wait for a reply.
-        threads = [threading.Thread(target=ask, args=pair, daemon=True) for pair in enumerate(moves, 1)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        return errors
+        asked = [in_background(ask, slot, move) for slot, move in enumerate(moves, 1)]
+        for _ in as_completed(asked):
+            self._bench.settle(self._run)
+        for reply in asked:  # only now, because the replies that did come are paid for
+            reply.result()
 
-    def _ask(self, proposer: Proposer, turn: int, move: Move, earlier: list[Attempt], strand: str) -> None:
+    def _ask(self, proposer: Proposer, turn: int, move: Move, earlier: list[Attempt], strand: str) -> Attempt:
         run, prompter = self._run, self._prompter
         prompt = prompter.render(move, earlier)
         run.emit(Activity(strand=strand, text=f"asking {proposer.author} ({move.label})"))
@@ -109,5 +104,5 @@ class Search:
         )
         # Some servers file the whole of a finished reply under reasoning.
         files = {"prompt.md": prompt, "reply.md": reply.text or reply.reasoning}
-        run.propose(turn, origin, files | ({"reasoning.md": reply.reasoning} if reply.reasoning else {}), reply.cut_off)
-        return None
+        files |= {"reasoning.md": reply.reasoning} if reply.reasoning else {}
+        return run.propose(turn, origin, files, reply.cut_off)

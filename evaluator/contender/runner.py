@@ -1,5 +1,7 @@
 """Runs models on the judge's orders. Candidates and baselines share this code, so that they are timed alike."""
 
+import base64
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from evaluator.contender import diagnosis, guards, profiling
 from evaluator.errors import Failure
 from evaluator.facts import TensorInfo
+from evaluator.fastbuild import hook
 from evaluator.problem import Problem
 from evaluator.process.service import report_compiling
 from evaluator.runtime import policy
@@ -146,8 +149,12 @@ class BaselineRunner(Runner):
 
 
 class CandidateRunner(Runner):
-    def __init__(self, settings: Settings, build: Path) -> None:
+    def __init__(self, settings: Settings, build: Path, headers: Path | None) -> None:
         super().__init__(settings)
+        if settings.on_gpu and settings.device != "cuda:0":
+            torch.cuda.set_device(settings.device)  # for a plain "cuda" at import
+        if headers:
+            hook.install(headers)
         self._build = build
         self._source = ""
         self._flags = policy.global_flags()
@@ -172,6 +179,20 @@ class CandidateRunner(Runner):
             raise Failure("no_code", "The source does not define `ModelNew`.")
         self._factory = module.ModelNew
 
+    def rehearse(self, script: str) -> None:
+        """One call on made-up inputs, for what it compiles."""
+
+        def made_up(wanted: TensorInfo) -> torch.Tensor:
+            dtype = getattr(torch, wanted.dtype)
+            tensor = torch.empty_strided(wanted.shape, wanted.stride, dtype=dtype, device=self._settings.device)
+            return tensor.uniform_() if tensor.is_floating_point() else tensor.zero_()
+
+        arguments, inputs = pickle.loads(base64.b64decode(script))
+        with self._blamed():
+            device = open_device(self._settings.device)
+            policy.construct(self._factory, arguments, 0, self._settings)(*tree_map_only(TensorInfo, made_up, inputs))
+            device.synchronize()
+
     def changed_flags(self) -> dict[str, str]:
         return {name: value for name, value in policy.global_flags().items() if value != self._flags[name]}
 
@@ -193,7 +214,19 @@ def _watch_compilers() -> None:
     callback_handler.register_end_callback(lambda _: report_compiling(False))
     try:
         from triton import knobs
+        from triton.runtime import build
     except ImportError:
         return
     knobs.runtime.jit_cache_hook = lambda **_: report_compiling(True)
     knobs.runtime.jit_post_compile_hook = lambda **_: report_compiling(False)
+    if hasattr(build, "_build"):  # its launchers are C, and have no hook
+        build._build = _compiling()(build._build)
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    report_compiling(True)
+    try:
+        yield
+    finally:
+        report_compiling(False)

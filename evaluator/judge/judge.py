@@ -1,12 +1,15 @@
 """Judges candidates for one problem under one set of settings."""
 
+import base64
 import socket
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import cloudpickle
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -20,9 +23,9 @@ from evaluator.judge.rates import floors
 from evaluator.judge.reference import Inputs, Reference
 from evaluator.judge.timing import Race, Stopwatch
 from evaluator.judge.trials import Trial, Trials, new_seed
-from evaluator.limits import GIB, LOG_BYTES
+from evaluator.limits import GIB, LOG_BYTES, MESSAGE_BYTES
 from evaluator.problem import Problem
-from evaluator.process.candidate import CandidateWorker
+from evaluator.process.candidate import Candidate, CandidateWorker
 from evaluator.process.spawner import Spawner
 from evaluator.process.worker import Worker
 from evaluator.runtime import policy
@@ -34,6 +37,7 @@ from evaluator.verdict import KernelTime, Verdict
 
 _KERNELS_LISTED = 8
 _ROUGH_CALLS = 9
+_DISTURBED = {"gpu_in_use": "another program was using the GPU, so the times may be wrong"}
 
 
 class Judge:
@@ -45,7 +49,7 @@ class Judge:
         self._device = open_device(settings.device)
         self._lost_baselines: dict[str, str] = {}
         policy.apply_policy(settings)
-        self._check_memory()
+        self._spare_memory = self._check_memory()
         self._reference = Reference(problem, settings, self._device)
         if not self._reference.repeats:
             raise ProblemError(
@@ -56,10 +60,20 @@ class Judge:
     def describe(self) -> Description:
         return self._description
 
-    def judge(self, source: str, folder: Path) -> Verdict:
+    def rehearsal(self) -> dict[str, Any] | None:
+        """The fields of a `Rehearsal`. Rehearsals get a third of the spare memory, lest a judged candidate run out."""
+        if not self._settings.on_gpu:
+            return None
+        reference, cost = self._reference, self._reference.cost
+        at_once = self._spare_memory // 3 // (GIB + cost.least_bytes + 2 * cost.peak_bytes)
+        script = base64.b64encode(cloudpickle.dumps((reference.init_arguments, reference.example))).decode()
+        fields = {"device": self._device.name, "gpu": self._device.identity, "script": script, "at_once": at_once}
+        return fields if at_once and len(script) < MESSAGE_BYTES // 2 else None
+
+    def judge(self, candidate: Candidate) -> Verdict:
         try:
-            with CandidateWorker(self._spawner, source, folder, self._settings, self._machine) as worker:
-                return self._judge(worker)
+            with CandidateWorker(self._spawner, candidate, self._settings, self._machine) as worker:
+                return self._judge(worker).model_copy(update={"fast_build": candidate.headers is not None})
         except Failure as failure:
             return Verdict.failed(failure)
         except torch.OutOfMemoryError:
@@ -69,50 +83,44 @@ class Judge:
         finally:
             self._device.release_memory()
 
-    def rough_time(self, source: str, folder: Path) -> float | None:
+    def rough_time(self, candidate: Candidate) -> float | None:
         """For choosing among tunings: a few calls after one check. None if the candidate fails."""
         try:
-            with CandidateWorker(self._spawner, source, folder, self._settings, self._machine) as worker:
-                candidate, inputs = Contender(worker, self._stage), self._reference.draw(new_seed())
+            with CandidateWorker(self._spawner, candidate, self._settings, self._machine) as worker:
                 with self._sharing_device(worker):
-                    candidate.call(inputs, 0)
+                    contender, inputs = Contender(worker, self._stage), self._reference.draw(new_seed())
+                    contender.call(inputs, 0)
                     if self._settings.protocol == "strict":
-                        self._checks.verify_briefly(candidate)
+                        self._checks.verify_briefly(contender)
                 with self._device.hold("exclusive"):
-                    return statistics.median(candidate.call(inputs, 0).report.milliseconds for _ in range(_ROUGH_CALLS))
+                    return statistics.median(contender.call(inputs, 0).report.milliseconds for _ in range(_ROUGH_CALLS))
         except Failure:
             return None
 
-    def memcheck(self, source: str, folder: Path, verdict: Verdict) -> Verdict:
-        if not self._settings.on_gpu or "compute-sanitizer" not in self._machine.versions:
-            return verdict
-        log, trouble = self._under_tool(tools.MEMCHECK, source, folder, lambda _: None)
+    def memcheck(self, candidate: Candidate, verdict: Verdict) -> Verdict:
+        log, trouble = self._under_tool(tools.MEMCHECK, candidate, lambda _: None)
         if found := tools.bad_access(log):
             return Verdict.failed(Failure("crashed", f"compute-sanitizer found a bad memory access:\n{found}"))
         return verdict.model_copy(update={"memcheck": f"could not run: {trouble}" if trouble else "passed"})
 
-    def counters(self, source: str, folder: Path) -> dict[str, dict[str, float]]:
-        def count(candidate: Contender) -> None:
+    def counters(self, candidate: Candidate) -> dict[str, dict[str, float]]:
+        def count(contender: Contender) -> None:
             with self._device.hold("exclusive"):
-                candidate.tell("call_for_profiler", inputs=self._fresh_slots(), seed=0)
-            candidate.worker.finish()
+                contender.tell("call_for_profiler", inputs=self._fresh_slots(), seed=0)
+            contender.worker.finish()
 
-        if not self._settings.on_gpu or "ncu" not in self._machine.versions:
-            return {}
-        return tools.counters(self._under_tool(tools.NSIGHT_COMPUTE, source, folder, count)[0])
+        return tools.counters(self._under_tool(tools.NSIGHT_COMPUTE, candidate, count)[0])
 
-    def _under_tool(
-        self, tool: list[str], source: str, folder: Path, then: Callable[[Contender], None]
-    ) -> tuple[str, str]:
+    def _under_tool(self, tool: list[str], candidate: Candidate, then: Callable[[Contender], None]) -> tuple[str, str]:
         """Call a verified candidate once. Returns the log, and any trouble, for which the tool may be to blame."""
         log = ""
         try:
-            with CandidateWorker(self._spawner, source, folder, self._settings, self._machine, tool) as worker:
+            with CandidateWorker(self._spawner, candidate, self._settings, self._machine, tool) as worker:
                 try:
-                    candidate = Contender(worker, self._stage)
+                    contender = Contender(worker, self._stage)
                     with self._sharing_device(worker):
-                        candidate.call(self._reference.draw(new_seed()), new_seed())
-                    then(candidate)
+                        contender.call(self._reference.draw(new_seed()), new_seed())
+                    then(contender)
                 finally:
                     log = worker.log_tail(LOG_BYTES)
         except (Failure, FusewrightError) as error:
@@ -125,7 +133,7 @@ class Judge:
         with self._device.hold("shared"):
             worker.on_compiling = lambda compiling: self._device.claim("none" if compiling else "shared")
             yield
-            worker.on_compiling = lambda _: None
+            worker.on_compiling = None
             self._device.release_memory()
 
     @cached_property
@@ -150,7 +158,8 @@ class Judge:
 
     @cached_property
     def _checks(self) -> StrictChecks:
-        return StrictChecks(self._stage, Trials(self._reference, room=GIB))
+        room = max(GIB, self._spare_memory // 8) if self._settings.on_gpu else GIB
+        return StrictChecks(self._stage, Trials(self._reference, room))
 
     @cached_property
     def _baselines(self) -> Contender:
@@ -182,15 +191,17 @@ class Judge:
 
     def _judge(self, worker: CandidateWorker) -> Verdict:
         strict, device = self._settings.protocol == "strict", self._device
-        candidate = Contender(worker, self._stage)
         with self._sharing_device(worker):
+            candidate = Contender(worker, self._stage)
             results = self._checks.verify(candidate) if strict else verify_as_kernelbench(self._stage, candidate)
         for contender in (self._baselines, candidate):  # the first use compiles the baselines
             contender.write(self._checks.trials.changed if strict else {})
         with device.hold("exclusive"):
+            disturbed = device.is_in_use()
             race = self._race(candidate, worker)
+            disturbed = disturbed or device.is_in_use()
         with device.hold("shared"):
-            labels = self._labels(candidate, race)
+            labels = self._labels(candidate, race) | (_DISTURBED if disturbed else {})
             flags = candidate.ask("changed_flags", dict[str, str])
             kernels, baseline_kernels = self._profile(candidate), self._baseline_kernels
             if strict:  # last, because the fences can leave torch.compile and CUDA graphs in another state
@@ -254,8 +265,8 @@ class Judge:
             name for name in self._reference.updated_buffers if candidate.pairs.get(name, name) not in updated
         )
 
-    def _check_memory(self) -> None:
-        """The judge, the arena, the baselines and the candidate each hold their part at the same time."""
+    def _check_memory(self) -> int:
+        """The judge, the arena, the baselines and the candidate each hold their part at once. Returns what is left."""
         cost = estimate(self._problem, self._settings).cost
         needed = 3 * (cost.input_bytes + cost.output_bytes) + 2 * cost.peak_bytes + 7 * cost.weight_bytes
         if needed > (free := self._device.free_memory()):
@@ -264,3 +275,4 @@ class Judge:
                 f"{free / GIB:.1f} GiB is free on {self._settings.device}. "
                 "Make it smaller with --set, for example --set batch_size=8."
             )
+        return free - needed

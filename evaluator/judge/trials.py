@@ -61,11 +61,12 @@ class NoEvidence(Exception):
 
 
 class Trials:
-    """Works each trial out when the first candidate reaches it, and keeps it while there is room."""
+    """Works each trial out when the first candidate reaches it, and keeps its truth too while there is room."""
 
     def __init__(self, reference: Reference, room: int) -> None:
         self._reference, self._room = reference, room
         self._kept: dict[Trial, list[Expected]] = {}
+        self._outlines: dict[Trial, list[Expected]] = {}  # the limits of the others, with the truth left out
         self._own_scales: dict[bool, list[tuple[Size, float]]] = {}
         self._dropped: dict[Trial, str] = {}
         self.truth_arithmetic: Arithmetic = "float64"
@@ -121,6 +122,8 @@ class Trials:
         """None if the trial is no evidence."""
         if trial in self._kept or trial in self._dropped:
             return self._kept.get(trial)
+        if trial in self._outlines:
+            return self._fill_in(trial)
         try:
             expected = self._work_out(trial)
         except NoEvidence as reason:
@@ -131,6 +134,8 @@ class Trials:
         if keep and size <= self._room:
             self._room -= size
             self._kept[trial] = expected
+        elif keep and all(result.ignored is None for result in expected):
+            self._outlines[trial] = [replace(result, truth=result.truth.to("meta")) for result in expected]
         return expected
 
     def fragile(self, trial: Trial, index: int, limit: float) -> torch.Tensor:
@@ -180,8 +185,8 @@ class Trials:
             if self.expect(self.own) is not None and self._unknown(True) <= 1.1 * self._unknown(False):
                 return self.changed
             self._own_scales.pop(True, None)
-            self._kept.pop(self.own, None)
-            self._dropped.pop(self.own, None)
+            for known in (self._kept, self._outlines, self._dropped):
+                known.pop(self.own, None)
         self._dropped[Trial("changed weights and own")] = "the reference cannot take other weights"
         return reference.initial
 
@@ -211,6 +216,14 @@ class Trials:
         finally:
             for module, training in modes.items():
                 module.training = training
+
+    def _fill_in(self, trial: Trial) -> list[Expected]:
+        device = self._reference.settings.device
+        expected = [replace(e, truth=torch.empty_like(e.truth, device=device)) for e in self._outlines[trial]]
+        for rows, part in self._reference.slices(self.inputs(trial)):
+            for result, exact in zip(expected, self._truth(part, trial), strict=True):
+                result.truth[rows] = exact
+        return expected
 
     def _work_out(self, trial: Trial) -> list[Expected]:
         try:

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,20 +24,26 @@ from evaluator.settings import Settings
 _IMPORT_SECONDS = 20  # for importing libraries, which is neither compiling nor the candidate's run
 
 
+@dataclass(frozen=True)
+class Candidate:
+    source: str
+    build: Path
+    headers: Path | None = None  # shared and read-only, for the fast build
+
+
 class CandidateWorker(Worker):
     """Starts the worker and imports the candidate in it. `wrapper` is a tool to run it under."""
 
     def __init__(
         self,
         spawner: Spawner,
-        source: str,
-        build: Path,
+        candidate: Candidate,
         settings: Settings,
         machine: Machine,
         wrapper: list[str] | None = None,
     ) -> None:
         super().__init__(spawner)
-        self.on_compiling: Callable[[bool], None] = lambda _: None
+        self.on_compiling: Callable[[bool], None] | None = None
         self._settings, self._wrapped = settings, bool(wrapper)
         self._scratch = Path(tempfile.mkdtemp(prefix="fusewright-"))
         self._memory_limit = (settings.memory_limit_gb or 0) * limits.GIB or psutil.virtual_memory().total * 0.75
@@ -45,12 +52,13 @@ class CandidateWorker(Worker):
         try:
             if wrapper:
                 self._restart_under(wrapper)
-            grants = Grants(spawner.readable(), [build, self._scratch], settings.on_gpu)
+            build, headers = candidate.build, candidate.headers
+            grants = Grants([*spawner.readable(), *filter(None, [headers])], [build, self._scratch], settings.on_gpu)
             folders = {"build": build, "scratch": self._scratch}
             self.run("evaluator.contender.setup:enter_sandbox", grants=grants, machine=machine, **folders)
-            self.start("evaluator.contender.runner:CandidateRunner", settings=settings, build=build)
+            self.start("evaluator.contender.runner:CandidateRunner", settings=settings, build=build, headers=headers)
             self._imported = True
-            self.call("load", source=source)
+            self.call("load", source=candidate.source)
             self.seconds_left = settings.timeout
         except BaseException:
             self.close()
@@ -83,8 +91,11 @@ class CandidateWorker(Worker):
     def _on_message(self, message: dict[str, Any]) -> None:
         self._charge(self._compiling)
         self._compiling = message.get("compiling") is True
-        self.on_compiling(self._compiling)
-        self._since = time.monotonic()  # that may have waited for the GPU
+        if self.on_compiling:
+            self.pause()  # it may have to wait for the GPU
+            self.on_compiling(self._compiling)
+            self.resume()
+            self._since = time.monotonic()
 
     def _on_idle(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """Imports torch once, then forks a worker for each request. It never runs torch, so the forks start clean."""
 
 import ctypes
+import gc
 import os
 import select
 import signal
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 import psutil
 
@@ -23,6 +25,10 @@ def main(descriptor: int) -> None:
     for module in _PRELOADED:
         with suppress(Exception):  # the worker that needs it reports the error
             import_module(module)
+    if Path("/dev/nvidiactl").exists():
+        with suppress(Exception):  # Triton hashes its own library once in each process, which takes long
+            import_module("triton.runtime.cache").triton_key()
+    gc.freeze()  # so that a collection in a worker neither walks nor copies all that is imported
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=descriptor)
     while True:

@@ -22,11 +22,14 @@ class Spawner:
         self._requests = requests
         self._server: subprocess.Popen[bytes] | None = None
         self._lifelines: WeakSet[socket.socket] = WeakSet()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._closed = False
 
     @property
     def requests(self) -> socket.socket:
         with self._lock:
+            if self._closed:
+                raise MachineError("The evaluator has been closed.")
             if self._requests is None:
                 self._requests = self._start()
             return self._requests
@@ -38,12 +41,14 @@ class Spawner:
         """Returns the worker's lifeline and its channel. The worker ends when the lifeline closes."""
         lifeline, far_lifeline = socket.socketpair(type=socket.SOCK_SEQPACKET)
         channel, far_channel = socket.socketpair()
-        with far_lifeline, far_channel, suppress(OSError):  # a dead server shows as a closed lifeline
+        with self._lock, far_lifeline, far_channel, suppress(OSError):  # a dead server shows as a closed lifeline
+            self._lifelines.add(lifeline)
             socket.send_fds(self.requests, [b"+"], [far_lifeline.fileno(), far_channel.fileno(), log])
-        self._lifelines.add(lifeline)
         return lifeline, channel
 
     def close(self) -> None:
+        with self._lock:
+            self._closed = True
         for lifeline in list(self._lifelines):
             with suppress(OSError):
                 lifeline.shutdown(socket.SHUT_WR)

@@ -2,11 +2,11 @@
 
 import json
 import os
-import select
 import signal
 import socket
 import tempfile
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -96,7 +96,7 @@ class Worker:
     def _next_message(self) -> dict[str, Any]:
         try:
             while (message := self._inbox.take()) is None:
-                ready = select.select([self._channel, self._lifeline], [], [], _POLL_SECONDS)[0]
+                ready = wait([self._channel, self._lifeline], _POLL_SECONDS)
                 if not ready:
                     self._on_idle()
                 elif self._channel in ready and (data := self._receive()):

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import perf_counter  # bound here, before a candidate can patch `time`
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import psutil
 import torch
 
 from evaluator.limits import MIB
+from evaluator.turns import Claim
 
 T = TypeVar("T")
-Claim = Literal["none", "shared", "exclusive"]
 _TRIM_THRESHOLD, _MOST_MAPPINGS = -1, -4  # parameters of mallopt
 
 
@@ -41,6 +41,7 @@ class Device:
     """A CPU. `Gpu` overrides what differs."""
 
     lead_in_ms = 0.0
+    identity = ""  # the same in every process, whichever GPUs it sees
 
     def __init__(self, name: str = "cpu") -> None:
         self.name = name
@@ -79,7 +80,11 @@ class Device:
         self._filler.sum()
 
     def claim(self, claim: Claim) -> None:
-        """Among fusewright's processes on one GPU, timing needs an exclusive claim and other work a shared one."""
+        """Wait for a turn on a GPU, or give it up."""
+
+    def is_in_use(self) -> bool:
+        """By another program. Ask with an exclusive claim."""
+        return False
 
     @contextmanager
     def hold(self, claim: Claim) -> Iterator[None]:

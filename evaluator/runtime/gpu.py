@@ -1,9 +1,10 @@
 """An NVIDIA GPU, through the driver bindings that CUDA builds of torch depend on."""
 
-import fcntl
 import os
+import statistics
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -11,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 from cuda.bindings import driver
 
-from evaluator.cache import cache_root
 from evaluator.errors import MachineError
 from evaluator.limits import MIB
-from evaluator.runtime.device import Claim, Device
+from evaluator.runtime.device import Device
+from evaluator.turns import Claim, Turns
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DES
 _CONTEXT_EVENTS_SINCE = 12050
 _CYCLES_A_MILLISECOND = 1_900_000  # at a typical clock rate
 _LAUNCHES_TIMED = 6
+_KERNELS_IN_A_RUN = 100
 _BAD_ACCESS = "A kernel used an illegal address. Check its indexing, bounds and alignment."
 
 
@@ -42,6 +44,7 @@ class Gpu(Device):
         torch.cuda.set_device(name)
         torch.cuda.synchronize()  # makes the context
         self._index = torch.cuda.current_device()
+        self.identity = str(torch.cuda.get_device_properties(self._index).uuid)
         self._context = _checked(driver.cuCtxGetCurrent())
         self._context_events = _checked(driver.cuDriverGetVersion()) >= _CONTEXT_EVENTS_SINCE
         self._start, self._done, self._end = (_checked(driver.cuEventCreate(0)) for _ in range(3))
@@ -94,12 +97,29 @@ class Gpu(Device):
         return result, milliseconds, torch.cuda.max_memory_allocated() - before
 
     def claim(self, claim: Claim) -> None:
-        fcntl.flock(self._lock, {"none": fcntl.LOCK_UN, "shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX}[claim])
+        self._turns.claim(claim)
 
     @cached_property
-    def _lock(self) -> int:
-        path = cache_root() / "locks" / f"gpu-{torch.cuda.get_device_properties(self._index).uuid}"
-        return os.open(path, os.O_CREAT | os.O_RDWR)
+    def _turns(self) -> Turns:
+        return Turns(self.identity)
+
+    def is_in_use(self) -> bool:
+        """A GPU slices its time among programs, so another one at work leaves gaps in a run of equal kernels.
+
+        The driver's list of processes would not do: it has idle ones too, under ids from outside any container.
+        """
+
+        def has_gaps() -> bool:
+            marks = [torch.cuda.Event(enable_timing=True) for _ in range(_KERNELS_IN_A_RUN)]
+            self.lead_in()
+            for mark in marks:
+                self.flush_cache()
+                mark.record()
+            self.synchronize()
+            steps = [first.elapsed_time(second) for first, second in pairwise(marks)]
+            return statistics.mean(steps) > 1.15 * statistics.median(steps)
+
+        return all(has_gaps() for _ in range(3))  # a host that stalls leaves a gap too, but not every time
 
     def share_memory(self, size: int) -> int:
         properties = driver.CUmemAllocationProp()

@@ -1,5 +1,8 @@
 """The verdicts that only a GPU can show."""
 
+import subprocess
+import sys
+
 import pytest
 from sources import GPU, Task, native
 
@@ -136,3 +139,35 @@ def test_a_cuda_graph_is_allowed(evaluator):
     """
     verdict = RELU.judge(evaluator, forward)
     assert verdict.verified and verdict.own_kernel_share == 0, verdict
+
+
+TRITON = """
+import triton, triton.language as tl
+
+@triton.jit
+def relu(x, y, n):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(y + i, tl.maximum(tl.load(x + i, i < n), {}), i < n)
+"""
+
+
+def test_a_queue_of_triton_candidates_on_two_lanes(evaluator):
+    forward = "y = torch.empty_like(x)\nrelu[(x.numel() // 1024 + 1,)](x, y, x.numel())\nreturn y"
+    floors = ["0", "0.0", "0.5", "missing", "0 * 1"]
+    sources = [RELU.candidate(forward, top=TRITON.format(floor)) for floor in floors]
+    verdicts = list(evaluator.evaluate_all(RELU.problem, sources, GPU.on("cuda:0,cuda:0")))
+    assert [v.status for v in verdicts] == ["verified", "verified", "incorrect", "compile_error", "verified"], verdicts
+
+
+def test_another_program_on_the_gpu_is_noted(evaluator):
+    assert "gpu_in_use" not in RELU.judge(evaluator).labels
+    busy = (
+        "import torch\nx = torch.rand(4096, 4096, device='cuda')\nprint(flush=True)\nwhile True: (x @ x).sum().item()"
+    )
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            verdict = RELU.judge(evaluator)
+        finally:
+            other.kill()
+    assert verdict.verified and "gpu_in_use" in verdict.labels, verdict.reason

@@ -53,11 +53,16 @@ def test_limits(search, limits, replies, reason):
     assert statuses(run) == ["no_code"] * replies and reason in why
 
 
+def test_a_reply_is_judged_while_another_is_still_being_written(search, tmp_path):
+    (tmp_path / "right.py").write_text(RIGHT)
+    slow = f"until ls {tmp_path}/runs/*/001/verdict.json; do sleep 0.1; done"
+    run, _ = search(command=f"mkdir {tmp_path}/first && cat {tmp_path}/right.py || {slow}", width=2, turns=1)
+    assert statuses(run) == ["verified", "no_code"]
+
+
 def test_a_plateau_stops_it_and_no_source_is_evaluated_twice(search, evaluator, monkeypatch):
-    judged, evaluate_all = [], evaluator.evaluate_all
-    monkeypatch.setattr(
-        evaluator, "evaluate_all", lambda p, sources, s: judged.extend(sources) or evaluate_all(p, sources, s)
-    )
+    judged, evaluate = [], evaluator.evaluate
+    monkeypatch.setattr(evaluator, "evaluate", lambda p, source, s: judged.append(source) or evaluate(p, source, s))
     run, why = search(writes(RIGHT), says(f"In other words:\n~~~\n{RIGHT}~~~"), turns=9, plateau=2, width=2)
     assert statuses(run) == ["verified"] * 6 and "2 turns brought no gain" in why
     assert judged == [RIGHT]
