@@ -1,0 +1,1 @@
+"""The leaderboard and its evidence, as one offline HTML page. docs/report.md describes it."""

@@ -1,0 +1,115 @@
+"""Reads a workspace's solutions and runs. What is damaged is named and passed over."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from agent.report.standings import Candidate, File, Standing, anchor
+from agent.store.layout import damaged, solution_folders
+from agent.store.records import Contest
+from agent.store.runs import Attempt, Run
+from agent.store.solutions import load_solution
+from evaluator import UsageError, Verdict
+from evaluator.limits import REPLY_BYTES, SOURCE_BYTES
+from evaluator.text import digest, read_text, shorten
+
+_REPLY_CHARACTERS = 20_000  # of a reply without code
+
+
+class Gathering:
+    """`wanted` narrows it as it does the leaderboard, which also lists protocols apart."""
+
+    def __init__(self, workspace: Path, **wanted: Any) -> None:
+        self.wanted = {"protocol": "strict", **wanted}
+        self.faults: list[str] = []
+        self._standings: dict[str, Standing] = {}
+        self._read_each(sorted(map(Path, solution_folders(workspace, None))), self._read_solution)
+        self._read_each(_run_folders(workspace), self._read_run)
+        self.standings = [self._standings[name] for name in sorted(self._standings, key=str.casefold)]
+        for standing in self.standings:
+            standing.solutions.sort(key=lambda solution: solution.time_ms or 0)
+            attempts = {attempt.origin.attempt: attempt for attempt in standing.attempts}
+            for candidate in (*standing.solutions, *standing.attempts):
+                candidate.parent = attempts.get(candidate.origin.parent or "")
+
+    def _read_each(self, folders: list[Path], read: Callable[[Path], None]) -> None:
+        for folder in folders:
+            try:
+                read(folder)
+            except OSError as error:
+                self.faults.append(f"Can't read {error.filename or folder}: {error.strerror}.")
+            except UsageError as error:
+                if folder.exists():  # else another run has just replaced it
+                    self.faults.append(str(error))
+
+    def _read_solution(self, folder: Path) -> None:
+        record = load_solution(folder).record
+        if not _is_possible(record.verdict):
+            raise damaged(folder, "a time has an impossible value")
+        if self._is_wanted(record.contest, record.machine.device, {record.verdict.backend}):
+            root = folder.parents[3]
+            standing = self._standing(record.contest, folder, root)
+            kernel = self._file(folder / "kernel.py", root, record.source_sha256)
+            name = f"{standing.id}/{record.verdict.backend}-{record.source_sha256[:8]}"
+            standing.solutions.append(Candidate(name, record.origin, record.verdict, kernel, record=record))
+
+    def _read_run(self, folder: Path) -> None:
+        run = Run.open(folder)
+        verdicts = [attempt.verdict for attempt in run.attempts if attempt.verdict]
+        if not all(map(_is_possible, verdicts)):
+            raise UsageError(f"{folder / 'events.jsonl'} is damaged (a time has an impossible value). Restore it.")
+        if lost := {*folder.glob("[0-9]*")} - {attempt.folder for attempt in run.attempts}:
+            self.faults.append(f"{folder / 'events.jsonl'} lacks {len(lost)} of the run's attempts. Restore it.")
+        options = run.header.options
+        backends = {str(options.get("backend")), *(verdict.backend for verdict in verdicts)}
+        if run.attempts and self._is_wanted(run.header.contest, str(options.get("device")), backends):
+            standing = self._standing(run.header.contest, folder, folder.parents[1])
+            for attempt in run.attempts:
+                standing.attempts.append(self._candidate(attempt, standing))
+
+    def _candidate(self, attempt: Attempt, standing: Standing) -> Candidate:
+        number = len(standing.attempts) + 1
+        file = self._file(attempt.path, attempt.folder.parents[2], attempt.source_sha256)
+        remark = attempt.settled.remark if attempt.settled else ""
+        return Candidate(f"{standing.id}/{number}", attempt.origin, attempt.verdict, file, number=number, remark=remark)
+
+    def _standing(self, contest: Contest, folder: Path, root: Path) -> Standing:
+        if (name := anchor(contest)) not in self._standings:
+            self._standings[name] = Standing(contest, self._file(folder / "problem.py", root))
+        return self._standings[name]
+
+    def _file(self, path: Path, root: Path, sha256: str | None = None) -> File:
+        name, is_code = str(path.relative_to(root)), path.suffix == ".py"
+        try:
+            text = read_text(path, SOURCE_BYTES if is_code else 5 * REPLY_BYTES)
+            if sha256 and sha256 not in (digest(text), digest(text.rstrip() + "\n")):
+                raise UsageError(f"{path} has changed since it was judged. Restore it, or judge it anew with `submit`.")
+        except UsageError as error:
+            self.faults.append(str(error))
+            return File(name, fault=str(error))
+        return File(name, text if is_code else shorten(text, _REPLY_CHARACTERS))
+
+    def _is_wanted(self, contest: Contest, device: str, backends: set[str]) -> bool:
+        def matches(name: str, value: Any) -> bool:
+            if name == "device":
+                return value == "auto" or (value == "cpu") == (device == "cpu")
+            if name == "overrides":
+                return all(json.dumps(contest.overrides.get(key)) == json.dumps(value[key]) for key in value)
+            return value in backends if name == "backend" else value == getattr(contest, name)
+
+        return all(matches(*item) for item in self.wanted.items())
+
+
+def _run_folders(workspace: Path) -> list[Path]:
+    """Oldest first. A name starts with the date to the second, and unlike a file's time it survives copying."""
+
+    def age(folder: Path) -> tuple[list[str], float]:
+        return folder.name.split("-")[:2], min((path.lstat().st_mtime for path in folder.glob("*.py")), default=0)
+
+    return sorted((path for path in (workspace / "runs").glob("[!.]*") if path.is_dir()), key=age)
+
+
+def _is_possible(verdict: Verdict) -> bool:
+    return all(0 < value < math.inf for value in (verdict.time_ms or 1, *verdict.speedups.values()))
