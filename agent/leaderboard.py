@@ -6,22 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json  # over twice as fast as the standard library's
+
 from agent import catalogue
 from agent.results import result_line
-from agent.store.layout import FORMAT_VERSION, RECORD, damaged, solution_folders, too_new
+from agent.store.layout import FORMAT_VERSION, RECORD, damaged, read_stored, solution_folders, too_new
 from evaluator import UsageError
-from evaluator.limits import SOURCE_BYTES
-from evaluator.text import read_text
 
 logger = logging.getLogger("fusewright")
 
 
 @dataclass(frozen=True)
 class Entry:
-    folder: Path
     contest: tuple[str, ...]  # equal for the solutions that compete
     on_gpu: bool
     line: dict[str, Any]  # as --json prints it
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.line["path"]).parent
 
 
 class Leaderboard:
@@ -67,29 +70,29 @@ class Leaderboard:
             try:
                 entries.append(read_entry(folder))
             except UsageError as error:
-                if folder.exists():  # else another run has just replaced it
+                if Path(folder).exists():  # else another run has just replaced it
                     self.damaged += 1
                     logger.warning("%s", error)
         return entries
 
 
-def read_entry(folder: Path) -> Entry:
-    text = read_text(folder / RECORD, SOURCE_BYTES)
+def read_entry(folder: Path | str) -> Entry:
+    data = read_stored(folder, RECORD)
     try:
-        record = json.loads(text)
+        record = from_json(data)
         if record["format_version"] > FORMAT_VERSION:
-            raise too_new(folder)
+            raise too_new(Path(folder))
         contest = record["contest"]
         more = {"author": record["origin"]["author"], **{key: record[key] for key in ("inputs", "floor_ms", "date")}}
-        line = result_line(contest, record["verdict"], folder / "kernel.py", **more)
+        line = result_line(contest, record["verdict"], f"{folder}/kernel.py", **more)
         texts = [
             line[key] for key in ("problem", "device", "precision", "mode", "protocol", "backend", "author", "date")
         ]
         if line["status"] != "verified" or not line["time_ms"] > 0 or not all(isinstance(text, str) for text in texts):
             raise ValueError("a field has an impossible value")
-        return Entry(folder, (*texts[:5], str(contest["problem_sha256"])), record["machine"]["device"] != "cpu", line)
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise damaged(folder, f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
+        return Entry((*texts[:5], str(contest["problem_sha256"])), record["machine"]["device"] != "cpu", line)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise damaged(Path(folder), f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
 
 
 def _matches(entry: Entry, name: str, value: Any) -> bool:

@@ -101,32 +101,25 @@ class Prompter:
     @cached_property
     def _stored(self) -> Solution | None:
         """The best solution so far, as a start where no attempt is verified."""
-        return next(
-            (solution for solution in self._intact if solution.record.contest.key == self._bench.contest.key), None
-        )
-
-    @cached_property
-    def _intact(self) -> list[Solution]:
-        def is_intact(solution: Solution) -> bool:
-            try:
-                return bool(solution.source() and solution.problem())
-            except UsageError:
-                return False
-
-        on_gpu = self._bench.settings.on_gpu
-        return [s for s in self._bench.solutions.all() if (s.record.machine.device != "cpu") == on_gpu and is_intact(s)]
+        contest = self._bench.contest
+        alike = (s for s in self._bench.solutions.all(contest.problem) if s.record.contest.key == contest.key)
+        return next(filter(_is_intact, alike), None)
 
     def _similar(self) -> Solution | None:
         """The solution to another problem that shares the most operators with this one."""
-        ours = _operators(self._bench.problem.text)
+        bench = self._bench
+        ours = _operators(bench.problem.text)
 
-        def likeness(solution: Solution) -> float:
-            theirs = _operators(solution.problem().text)
+        def likeness(text: str) -> float:
+            theirs = _operators(text)
             return len(ours & theirs) / len(ours | theirs or {""})
 
-        others = (s for s in self._intact if s.record.contest.problem != self._bench.problem.name)
-        best = max((s for s in others if s.record.verdict.backend == self._bench.backend), key=likeness, default=None)
-        return best if best and likeness(best) >= 0.3 else None
+        def suits(solution: Solution) -> bool:
+            record = solution.record
+            same_kind = (record.machine.device != "cpu") == bench.settings.on_gpu
+            return same_kind and record.contest.problem != bench.problem.name and _is_intact(solution)
+
+        return next(filter(suits, bench.solutions.nearest(bench.backend, likeness, at_least=0.3)), None)
 
     def _lessons(self) -> list[str]:
         """For the kinds of failure that this workspace has seen more than once."""
@@ -135,6 +128,13 @@ class Prompter:
         notes = notes_in("lessons", self._bench.backend)
         seen = Counter(note.text for note in notes for reason in reasons if re.search(note.pattern, reason))
         return [text for text, count in seen.most_common(4) if count > 1]
+
+
+def _is_intact(solution: Solution) -> bool:
+    try:
+        return bool(solution.source() and solution.problem())
+    except UsageError:
+        return False
 
 
 def _operators(text: str) -> set[str]:

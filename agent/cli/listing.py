@@ -1,5 +1,6 @@
 """`leaderboard`, which must answer at once."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ def workspace_in(given: dict[str, Any]) -> Path:
 def leaderboard(name: str | None, given: dict[str, Any], style: str) -> int:
     if style not in STYLES:
         raise UsageError(f"--format {style}: it must be one of {', '.join(STYLES)}.")
+    gc.disable()  # it would search a large store's rows again and again, for cycles that they do not have
     rows = Leaderboard(workspace_in(given)).rows(name, **filters(given))
     if not rows:
         tell("No stored solution matches. `fusewright run PROBLEM` makes one.")

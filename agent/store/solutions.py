@@ -2,8 +2,8 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from agent.store.files import slug, temporary_beside, write_text, writing
-from agent.store.layout import FORMAT_VERSION, RECORD, damaged, folders_in, solution_folders, too_new
+from agent.store.layout import FORMAT_VERSION, RECORD, damaged, folders_in, read_stored, solution_folders, too_new
 from agent.store.records import Contest, Record
 from evaluator import Problem, UsageError
 from evaluator.limits import SOURCE_BYTES
@@ -57,9 +57,18 @@ class Solutions:
         self.root = workspace / "solutions"
         self._workspace = workspace
 
-    def all(self) -> list[Solution]:
-        """Fastest first."""
-        return sorted(_sound(solution_folders(self._workspace, None)), key=lambda solution: solution.time_ms)
+    def all(self, problem: str | None = None) -> list[Solution]:
+        """Those of one problem or of all, fastest first."""
+        return sorted(_sound(map(Path, solution_folders(self._workspace, problem))), key=lambda s: s.time_ms)
+
+    def nearest(self, backend: str, likeness: Callable[[str], float], at_least: float) -> Iterator[Solution]:
+        """A backend's solutions, by the likeness of their problem's text. Only those that are taken are loaded."""
+        ranked = []
+        for folder in solution_folders(self._workspace, None):
+            if folder.rpartition("/")[2].startswith(f"{backend}-"):
+                with suppress(UsageError):
+                    ranked.append((-likeness(read_stored(folder, "problem.py").decode()), folder))
+        return _sound(Path(folder) for score, folder in sorted(ranked) if -score >= at_least)
 
     def rivals(self, contest: Contest, backend: str) -> list[Solution]:
         """The workspace's solutions that a new one would replace. Merged workspaces can hold several."""
@@ -108,7 +117,7 @@ def load_solution(folder: Path) -> Solution:
     return Solution(folder, record)
 
 
-def _sound(folders: list[Path]) -> Iterator[Solution]:
+def _sound(folders: Iterable[Path]) -> Iterator[Solution]:
     for folder in folders:
         try:
             yield load_solution(folder)
