@@ -10,7 +10,7 @@ SPEEDUP_CAP = 10  # so that a few algebraic collapses cannot carry a mean
 Line = dict[str, Any]
 
 
-def result_line(contest: Any, verdict: Any, path: Path, **more: Any) -> Line:
+def result_line(contest: Any, verdict: Any, path: Path | str, **more: Any) -> Line:
     """From a Contest and a Verdict, each as an object or as stored."""
     contest, verdict = (part if isinstance(part, dict) else part.model_dump(mode="json") for part in (contest, verdict))
     timing, share = verdict["timing"], verdict["own_kernel_share"]
@@ -34,18 +34,27 @@ def geometric_mean(values: Sequence[float]) -> float:
 
 
 def summarise(best: Sequence[Line | None], baselines: Sequence[str]) -> dict[str, Any]:
-    """`best` has an entry for each problem. One without a verified kernel fails each fast_p, and has no speed-up."""
+    """`best` has an entry for each problem: None where no kernel is verified. Eager mode is always a baseline."""
     counted = [line for line in best if not (line and "constant_output" in line["labels"])]
+    verified = sum(map(bool, best))
     summary: dict[str, Any] = {
         "problems": len(best),
-        "verified": sum(map(bool, best)),
+        "verified": verified,
+        "correctness": verified / len(best) if best else None,
         "constant": len(best) - len(counted),
     }
-    for name in baselines:
-        if speedups := [line["speedups"][name] for line in counted if line and name in line["speedups"]]:
-            summary[name] = {
-                "geometric_mean": geometric_mean([min(speedup, SPEEDUP_CAP) for speedup in speedups]),
-                "geometric_mean_uncapped": geometric_mean(speedups),
-                **{f"fast_{p:g}": sum(speedup > p for speedup in speedups) / len(counted) for p in (1, 1.5, 2)},
-            }
+    for name in dict.fromkeys(("eager", *baselines)) if counted else ():
+        speedups = [line["speedups"][name] for line in counted if line and name in line["speedups"]]
+        summary[name] = _scores(speedups, len(counted))
     return summary
+
+
+def _scores(speedups: list[float], problems: int) -> dict[str, float | None]:
+    """A problem without a speed-up fails each fast_p. In the mean of all it is 1, as its user keeps the baseline."""
+    capped = [min(speedup, SPEEDUP_CAP) for speedup in speedups]
+    return {
+        "geometric_mean_all": geometric_mean(capped + [1] * (problems - len(capped))),
+        "geometric_mean": geometric_mean(capped) if speedups else None,
+        "geometric_mean_uncapped": geometric_mean(speedups) if speedups else None,
+        **{f"fast_{p:g}": sum(speedup > p for speedup in speedups) / problems for p in (1, 1.5, 2)},
+    }

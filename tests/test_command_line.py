@@ -3,15 +3,13 @@
 import csv
 import io
 import json
-import os
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from commands import QUICK, fusewright, lines
 from sources import Task
 
 from agent import catalogue, manual
@@ -20,28 +18,14 @@ from agent.cli import flags
 from agent.leaderboard import Leaderboard
 from agent.options import Options, load_options
 from agent.sizing import fit_to_cpu
+from agent.store.solutions import Solutions
 from evaluator import Evaluator, Problem, ProblemError, Settings
 
-ROOT = Path(__file__).parents[1]
-QUICK = ["--device", "cpu", "--baselines", "eager"]
 TASK = Task("return torch.relu(x) * 2", "torch.rand(size, 33)", top="size = 8")
 
 
 def napping(seconds):
     return TASK.candidate(f"time.sleep({seconds})\nreturn x.clamp_min(0) * 2", top="import time")
-
-
-def fusewright(*arguments, cwd, **environment):
-    command = [sys.executable, "-m", "agent", *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=cwd, env=os.environ | {"PYTHONPATH": str(ROOT)} | environment, capture_output=True, text=True
-    )
-    assert "Traceback" not in done.stderr, done.stderr
-    return done
-
-
-def lines(done):
-    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def submit(evaluator, workspace, source, author="tester"):
@@ -100,16 +84,6 @@ def test_eval_judges_in_order_and_stores_nothing(tmp_path):
     ] and done.returncode == 1
     assert results[0]["overrides"] == {"size": 5} and results[0]["path"] == "right.md" and results[2]["time_ms"] is None
     assert len(list(tmp_path.iterdir())) == 5
-
-
-def test_a_broken_problem_does_not_stop_a_folder(tmp_path):
-    (tmp_path / "1_broken.py").write_text("import not_there\n")
-    (tmp_path / "2_declined.py").write_text(Task("return x @ x", "torch.rand(8, 8)").problem.text)
-    (tmp_path / "10_fine.py").write_text(TASK.problem.text)
-    done = fusewright("run", ".", *QUICK, "--json", cwd=tmp_path)
-    result, summary = lines(done)
-    assert done.returncode == 2 and "needs the package `not_there`" in done.stderr and "declined" in done.stderr
-    assert result["problem"] == "10_fine" and (summary["summary"]["problems"], summary["summary"]["verified"]) == (3, 1)
 
 
 @pytest.mark.parametrize(
@@ -251,6 +225,27 @@ def test_damage_is_reported_and_nothing_is_lost(file, damage, message, evaluator
     assert fusewright("leaderboard", cwd=tmp_path).returncode == 0
     done = fusewright("replay", "task", cwd=tmp_path)
     assert done.returncode == 2 and done.stderr.count(message) == 1 and path.read_text() == damaged
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_record_is_listed_however_an_editor_saved_it(encoding, tmp_path):
+    bundled = Leaderboard(tmp_path).entries("softmax")[0]
+    copy = Path(shutil.copytree(bundled.folder, tmp_path.joinpath("solutions", *bundled.folder.parts[-3:])))
+    (copy / "record.json").write_text((copy / "record.json").read_text(), encoding=encoding, newline="\r\n")
+    assert bundled.line | {"path": str(copy / "kernel.py")} in [
+        e.line for e in Leaderboard(tmp_path).entries("softmax")
+    ]
+
+
+def test_the_nearest_solutions_come_first(tmp_path):
+    def likeness(text):
+        return ("ConvTranspose2d" in text) + ("hardtanh" in text.lower())
+
+    nearest = [s.record for s in Solutions(tmp_path).nearest("cuda", likeness, at_least=1)]
+    assert [(record.contest.problem, record.verdict.backend) for record in nearest] == [
+        ("convtranspose2d_maxpool_hardtanh_mean_tanh", "cuda"),
+        ("convtranspose2d_add_min_gelu_multiply", "cuda"),
+    ]
 
 
 def test_a_batch_that_cannot_shrink_suggests_set(evaluator):

@@ -1,124 +1,118 @@
-"""`run`: search on each problem, and say how it went."""
+"""`run`: search on one problem or on a suite, anew or from where it stopped."""
 
+import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from agent import catalogue
-from agent.bench import Bench
-from agent.cli.display import Display, usage_text
-from agent.cli.terminal import baseline_name, describe, say, say_json, tell
+from agent.cli.display import Display, conclusion, heading
+from agent.cli.suite_display import SuiteDisplay
+from agent.cli.terminal import tell
+from agent.jobs import Job, Jobs, job_count
 from agent.options import Options, load_options
 from agent.proposers.base import Proposer, ServiceError
 from agent.proposers.choice import open_proposer
-from agent.results import SPEEDUP_CAP, Line, result_line, summarise
 from agent.search.budget import Budget
 from agent.search.loop import Search
+from agent.search.suite import SuiteSearch, prepare
 from agent.secrecy import MARK
 from agent.store.runs import Run, fastest, find_run
+from agent.store.suites import Suite, find_suite
 from agent.venues import open_venue
-from evaluator import FusewrightError, Problem, UsageError, Venue
+from evaluator import UsageError
+
+_FIXED_IN_A_SUITE = {"precision", "mode", "protocol", "baselines", "overrides"}
 
 
 def run(names: list[str], resume: str | None, given: dict[str, Any], as_json: bool) -> int:
-    options, resumed = load_options(given), None
+    options = load_options(given)
     if resume:
-        options, resumed = _reopen(resume, options.workspace, given)
-    elif not names:
+        if names:
+            tell(f"Warning: --resume has its own problems, so {shlex.join(names)} is ignored.")
+        return _resume(resume, options.workspace, given, as_json)
+    if not names:
         raise UsageError("Name a problem, or a run to --resume. `fusewright problems` lists the built-in ones.")
-    paths = [] if resumed else [path for name in names for path in catalogue.find(name)]
-    proposer = open_proposer(options)
-    with ExitStack() as stack:
-        if proposer:
-            stack.callback(proposer.close)
-        session = _Session(stack.enter_context(open_venue(options)), options, proposer, as_json)
-        if len(paths) > 1:
-            return session.suite(paths)
-        problem = resumed.problem() if resumed else Problem.load(paths[0], options.overrides)
-        return 0 if session.search(problem, resumed) else 1
+    paths = list({path.resolve(): path for name in names for path in catalogue.find(name)}.values())
+    if len(paths) == 1:
+        return _search_one(paths[0], options, as_json)
+    return _search_suite(Suite.of(options.workspace, paths), options, as_json)
 
 
-def _reopen(name: str, workspace: Path, given: dict[str, Any]) -> tuple[Options, Run]:
-    if not (folder := find_run(workspace, name)):
+def _resume(name: str, workspace: Path, given: dict[str, Any], as_json: bool) -> int:
+    if folder := find_run(workspace, name):
+        resumed = Run.open(folder)
+        return _search_one(resumed, _resumed_options(given, resumed.header.options), as_json)
+    if not (file := find_suite(workspace, name)):
         raise UsageError(f"There is no run '{name}' in {workspace / 'runs'}.")
-    resumed = Run.open(folder)
-    options = load_options(given, resumed.header.options)
+    suite = Suite.open(file)
+    if file.resolve().parent != (workspace / "runs").resolve():
+        raise UsageError(f"{file} belongs to another workspace. Give --workspace {file.resolve().parent.parent}.")
+    saved, options = load_options({}, suite.options), _resumed_options(given, suite.options)
+    if changed := sorted(field for field in _FIXED_IN_A_SUITE if getattr(saved, field) != getattr(options, field)):
+        flag = changed[0].replace("overrides", "set")
+        raise UsageError(f"A suite keeps its --{flag}, so that its results compare. Start a new one.")
+    return _search_suite(suite, options, as_json)
+
+
+def _resumed_options(given: dict[str, Any], saved: dict[str, Any]) -> Options:
+    options = load_options(given, saved)
     for setting in ("command", "base_url"):
         if MARK in (getattr(options, setting) or ""):
             raise UsageError(f"The run's --{setting.replace('_', '-')} held a key, which was not saved. Give it again.")
-    return options, resumed
+    return options
 
 
-class _Session:
-    def __init__(self, evaluator: Venue, options: Options, proposer: Proposer | None, as_json: bool) -> None:
-        self._evaluator, self._options, self._proposer, self._as_json = evaluator, options, proposer, as_json
-        self._budget = Budget(options)
-        self._say = tell if as_json else say
-
-    def search(self, problem: Problem, run: Run | None = None) -> Line | None:
-        """The best result, if any candidate is verified."""
-        bench = Bench(self._evaluator, problem, self._options, resize=run is None)
-        if run and run.header.contest.key != bench.contest.key:
-            raise UsageError(f"The run was made on {run.header.contest.device} with other settings. Start a new one.")
-        self._evaluator.require(bench.backend, bench.settings)
-        inputs = ", ".join(map(str, bench.description.inputs))
-        self._say(f"{problem.name} on {bench.machine.name}: {inputs}, precision {bench.settings.precision}")
-        with Display(self._as_json) as display:
-            run = run or bench.start_run(display)
-            run.listener = display
-            try:
-                reason = Search(bench, run, self._proposer, self._budget).carry_out()
-            except (ServiceError, KeyboardInterrupt):
-                tell(f"The results so far are kept. To carry on: fusewright run --resume {run.id}")
-                raise
-        for line in _conclusion(run, reason):
-            self._say(line)
-        best = fastest(run.attempts)
-        return result_line(bench.contest, best.verdict, best.path) if best else None
-
-    def suite(self, paths: list[Path]) -> int:
-        """A problem that is broken does not stop the others, but a model service that is does."""
-        self._evaluator.machine(self._options.device)
-        results: list[Line | None] = []
-        code = 0
-        for number, path in enumerate(paths, 1):
-            self._say(f"\n[{number}/{len(paths)}] {path.stem}")
-            try:
-                results.append(self.search(Problem.load(path, self._options.overrides)))
-            except ServiceError:
-                raise
-            except FusewrightError as error:
-                tell(f"Error: {error}")
-                results.append(None)
-                code = max(code, error.exit_code)
-        baselines: list[str] = list(dict.fromkeys(("eager", *self._options.baselines)))
-        summary = summarise(results, baselines)
-        if self._as_json:
-            say_json({"summary": summary})
-        else:
-            say("\n".join(_summary_lines(summary, baselines)))
-        return code or int(not all(results))
+def _search_one(problem: Path | Run, options: Options, as_json: bool) -> int:
+    budget = Budget(options)
+    with _proposer(options) as proposer, open_venue(options) as venue, Display(as_json) as display:
+        bench = prepare(Job(venue, options), problem)
+        display.say(heading(bench))
+        run = problem if isinstance(problem, Run) else bench.start_run(display)
+        run.listener = display
+        with _resumable(_resume_command(run.id, options)):
+            reason = Search(bench, run, proposer, budget).carry_out()
+        display.say("\n".join(conclusion(run, reason)))
+    return 0 if fastest(run.attempts) else 1
 
 
-def _conclusion(run: Run, reason: str) -> Iterator[str]:
-    yield ", ".join(filter(None, [f"Stopped: {reason}", usage_text(run.usage)])) + f". The run is in {run.folder}"
-    best = fastest(run.attempts)
-    if best is None or best.verdict is None:
-        yield "Nothing was verified." + " A model may do better: see --model and --command." * (
-            not any(a.turn for a in run.attempts)
-        )
-        return
-    yield f"Best: #{best.number} {describe(best.verdict)}"
-    if unbeaten := [baseline_name(name) for name, speedup in best.verdict.speedups.items() if speedup <= 1]:
-        yield f"Nothing beat {' or '.join(unbeaten)}."
+def _search_suite(suite: Suite, options: Options, as_json: bool) -> int:
+    command = _resume_command(suite.id, options)
+    with _proposer(options) as proposer, suite.claimed(), Display(as_json) as display:
+        search = SuiteSearch(suite, options, proposer)
+        count = job_count(options, len(search.open_members))
+        observer = SuiteDisplay(display, search, mixed=count > 1)
+        if count:
+            with Jobs(options, count) as jobs:
+                search.begin(jobs)
+                with _resumable(command):
+                    observer.introduce(command)
+                    search.carry_out(jobs, observer)
+        observer.sum_up(command)
+    failed = not all(map(search.best, suite.members))
+    return max((error.exit_code for error in search.errors.values()), default=int(failed))
 
 
-def _summary_lines(summary: dict[str, Any], baselines: list[str]) -> Iterator[str]:
-    yield f"\n{summary['verified']} of {summary['problems']} problems have a verified kernel."
-    for name in baselines:
-        if scores := summary.get(name):
-            shares = ", ".join(f"{key} {value:.0%}" for key, value in scores.items() if key.startswith("fast_"))
-            capped, uncapped = scores["geometric_mean"], scores["geometric_mean_uncapped"]
-            means = f"{capped:.2f}x capped at {SPEEDUP_CAP}x, {uncapped:.2f}x uncapped"
-            yield f"Against {baseline_name(name)}: {shares}; geometric mean of the verified {means}."
+@contextmanager
+def _proposer(options: Options) -> Iterator[Proposer | None]:
+    proposer = open_proposer(options)
+    try:
+        yield proposer
+    finally:
+        if proposer:
+            proposer.close()
+
+
+@contextmanager
+def _resumable(command: str) -> Iterator[None]:
+    try:
+        yield
+    except (ServiceError, KeyboardInterrupt):
+        tell(f"The results so far are kept. To carry on: {command}")
+        raise
+
+
+def _resume_command(name: str, options: Options) -> str:
+    elsewhere = ["--workspace", str(options.workspace)] * (options.workspace != Path())
+    return shlex.join(["fusewright", "run", "--resume", name, *elsewhere])

@@ -10,35 +10,50 @@ _PROGRESS = 0.98  # a turn that gains less than 2% has gained nothing
 
 
 class Budget:
-    """Time, tokens and cost, shared by all the problems of one command."""
+    """Time, tokens and cost, shared by all the problems of one command, and by their threads."""
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._start = options, time.monotonic()
-        self._runs: list[Run] = []
+    def __init__(self, options: Options, seconds_spent: float = 0) -> None:
+        self._options, self._start = options, time.monotonic() - seconds_spent
+        self._runs: dict[str, Run] = {}
+        self._estimates: dict[str, int] = {}
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def out_of_time(self) -> bool:
+        return self._options.max_minutes is not None and self.seconds >= 60 * self._options.max_minutes
 
     def charge(self, run: Run) -> None:
-        self._runs.append(run)
+        """Count what the run has spent and will spend, once however often it is charged."""
+        self._runs[run.id] = run
 
     def exhausted(self) -> str | None:
-        options = self._options
-        replies = [attempt for run in self._runs for attempt in run.attempts if attempt.turn]
+        return next(iter(self.limits_reached()), None)
+
+    def limits_reached(self) -> list[str]:
+        options, reasons = self._options, []
+        replies = [attempt for run in list(self._runs.values()) for attempt in run.attempts if attempt.turn]
         costs = [attempt.origin.usage.cost for attempt in replies]
-        if options.max_minutes and time.monotonic() - self._start >= 60 * options.max_minutes:
-            return f"the limit of {options.max_minutes:g} minutes is reached"
-        if options.max_tokens and sum(map(_tokens, replies)) >= options.max_tokens:
-            return f"the limit of {options.max_tokens:,} tokens is reached"
+        if self.out_of_time:
+            reasons.append(f"the limit of {options.max_minutes:g} minutes is reached")
+        if options.max_tokens and sum(map(self._tokens, replies)) >= options.max_tokens:
+            reasons.append(f"the limit of {options.max_tokens:,} tokens is reached")
         if options.max_cost and costs and all(cost is None for cost in costs):
-            return "the cost is unknown: --max-cost needs --input-price, --output-price and a count of tokens"
+            reasons.append("the cost is unknown: --max-cost needs --input-price, --output-price and a count of tokens")
         if options.max_cost and sum(cost or 0 for cost in costs) >= options.max_cost:
-            return f"the cost limit of {options.max_cost:g} is reached"
-        return None
+            reasons.append(f"the cost limit of {options.max_cost:g} is reached")
+        return reasons
 
-
-def _tokens(attempt: Attempt) -> int:
-    """Estimated where none were reported, so that the limit holds for commands too."""
-    return attempt.origin.usage.tokens or sum(
-        tokens_in(attempt.read(file.name)) for file in attempt.folder.glob("*.md")
-    )
+    def _tokens(self, attempt: Attempt) -> int:
+        """Estimated where none were reported, so that the limit holds for commands too."""
+        if reported := attempt.origin.usage.tokens:
+            return reported
+        if attempt.id not in self._estimates:
+            texts = (attempt.read(file.name) for file in attempt.folder.glob("*.md"))
+            self._estimates[attempt.id] = sum(map(tokens_in, texts))
+        return self._estimates[attempt.id]
 
 
 def no_more_to_gain(run: Run, turns_done: int, floor_ms: float, options: Options) -> str | None:
