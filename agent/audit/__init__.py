@@ -1,0 +1,1 @@
+"""Judges someone else's KernelBench run, under that benchmark's protocol and ours."""
