@@ -92,9 +92,8 @@ def measure(device: str, reply: Path | None, repeats: int) -> None:
             require_verified(*verdicts)
             times = [verdict.time_ms or 0 for verdict in verdicts]
             print(f"{BATCH} Triton candidates: {seconds:.1f} s, {3600 * BATCH / seconds:,.0f} an hour")
-            print(
-                f"their times: {min(times):.4f} to {max(times):.4f} ms, {sum(bool(v.labels) for v in verdicts)} labelled"
-            )
+            labelled = sum(bool(verdict.labels) for verdict in verdicts)
+            print(f"their times: {min(times):.4f} to {max(times):.4f} ms, {labelled} labelled")
 
 
 def main() -> None:

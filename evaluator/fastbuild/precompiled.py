@@ -1,0 +1,75 @@
+"""Makes the precompiled header and the runtime that goes with it, and says how a build uses them."""
+
+import json
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+from evaluator.fastbuild.plan import Plan, quote
+
+_HEADER, _RUNTIME, _FLAGS = "precompiled.h", "runtime.o", "flags.json"
+# Through these, every extension would compile most of pybind11 again. They are compiled once, as the runtime.
+_LARGE_FUNCTION = re.compile(
+    r"""
+    ^(?P<indent>\ *)(?:inline\ |PYBIND11_NOINLINE\ )?
+    (?P<signature>\w[\w:]*\ [*&]?
+        (?:initialize_generic | get_internals | get_local_internals | ensure_internals | format_value_and_trace
+           | get_cached_module | cache_completed_module | get_function_record_PyTypeObject | try_translate_exceptions)
+        \([^{};]*\)(?:\ const)?)
+    \ \{\n.*?^(?P=indent)\}\n
+    """,
+    re.VERBOSE | re.MULTILINE | re.DOTALL,
+)
+_ONLY_IN_RUNTIME = r"""#ifdef FUSEWRIGHT_RUNTIME
+__attribute__((used)) \g<0>#else
+\g<signature>;
+#endif
+"""
+
+
+class _PlannedError(Exception):
+    """Stops torch once it has written its plan."""
+
+
+def significant(flags: list[str]) -> list[str]:
+    """Without the flags that only choose warnings."""
+    return [flag for flag in flags if flag != "-w" and not (flag.startswith("-W") and "," not in flag)]
+
+
+def make(folder: Path, flags: list[str]) -> None:
+    """A job for a trusted worker. torch plans an empty extension, so that every flag is that of a real one."""
+    from torch.utils import cpp_extension
+
+    with mock.patch.object(cpp_extension, "_run_ninja_build", side_effect=_PlannedError), suppress(_PlannedError):
+        cpp_extension.load_inline("empty", "", extra_cflags=flags, build_directory=str(folder))
+    plan = folder / "build.ninja"
+    plan.write_text(re.sub(r"-DTORCH_EXTENSION_NAME=\S+", "", plan.read_text()))  # or it would suit no other name
+    _split_pybind11(Path(cpp_extension.include_paths()[0]) / "pybind11", folder / "include/pybind11")
+    (folder / _HEADER).write_text("#include <slim/binding.h>\n")
+    (folder / "runtime.cpp").write_text("#define FUSEWRIGHT_RUNTIME\n#include <pybind11/pybind11.h>\n")
+    steps = [
+        f"cflags = -isystem {quote(folder / 'include')} $cflags",
+        f"build {_HEADER}.gch: compile {_HEADER}",
+        f"build {_RUNTIME}: compile runtime.cpp",
+    ]
+    if Plan(folder).run(steps, f"{_HEADER}.gch", _RUNTIME):
+        (folder / _FLAGS).write_text(json.dumps(flags))
+
+
+def additions(folder: Path, flags: list[str]) -> list[str]:
+    """The lines for ninja that use the folder, if it was made with the same flags."""
+    with suppress(OSError):
+        if json.loads((folder / _FLAGS).read_text()) == significant(flags):
+            return [
+                f"cflags = -isystem {quote(folder / 'include')} -include {quote(folder / _HEADER)} $cflags",
+                f"ldflags = {quote(folder / _RUNTIME)} $ldflags",
+            ]
+    return []
+
+
+def _split_pybind11(original: Path, copy: Path) -> None:
+    shutil.copytree(original, copy, copy_function=shutil.copyfile)
+    for header in copy.rglob("*.h"):
+        header.write_text(_LARGE_FUNCTION.sub(_ONLY_IN_RUNTIME, header.read_text()))
