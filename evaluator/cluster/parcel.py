@@ -1,0 +1,112 @@
+"""The files of a problem's folder that travel with it. The folder may be a whole project, so only named ones do."""
+
+import ast
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from evaluator.cache import cache_root
+from evaluator.errors import MachineError, ProblemError
+from evaluator.limits import GIB
+from evaluator.problem import Problem
+
+WHAT_IS_CARRIED = (
+    "A node has its own packages. From the problem's folder it gets only the modules that are imported, "
+    "NAME.pt, and files whose relative path is written out in that code."
+)
+_MOST_BYTES = 2 * GIB
+_KEPT_SECONDS = 24 * 3600
+
+Files = dict[str, bytes]
+
+
+class Listing(NamedTuple):
+    """It stays equal until a file changes."""
+
+    folder: Path
+    stamps: tuple[tuple[Path, int, int], ...]  # relative path, size and time
+
+
+def listing(problem: Problem, folder: Path) -> Listing:
+    found: dict[Path, os.stat_result] = {}
+    wanted = [Path(f"{problem.name}.pt"), *_named_in(problem.source, Path())]
+    while wanted:
+        path = wanted.pop()
+        if path in found or path.is_absolute() or any(part.startswith(".") for part in path.parts):
+            continue  # that covers `..`, and `.env` with its keys
+        with suppress(OSError, ValueError, SyntaxError):  # most strings are no paths, and a node reports bad code
+            if (folder / path).is_file():
+                found[path] = (folder / path).stat()
+                if path.suffix == ".py":
+                    wanted += _named_in((folder / path).read_bytes(), path.parent)
+    if (size := sum(status.st_size for status in found.values())) > _MOST_BYTES:
+        raise ProblemError(
+            f"The files of problem {problem.name} take {size / GIB:.1f} GiB, and a cluster is sent at most "
+            f"{_MOST_BYTES // GIB}. Put them on every node and use absolute paths, or run without --ray."
+        )
+    return Listing(folder, tuple(sorted((path, it.st_size, it.st_mtime_ns) for path, it in found.items())))
+
+
+def read(listing: Listing) -> Files:
+    try:
+        return {str(path): (listing.folder / path).read_bytes() for path, *_ in listing.stamps}
+    except OSError as error:
+        raise ProblemError(f"Can't read {error.filename}: {error.strerror}.") from None
+
+
+def key_of(files: Files) -> str:
+    hashes = [(name, hashlib.sha256(content).hexdigest()) for name, content in files.items()]
+    return hashlib.sha256(repr(hashes).encode()).hexdigest()[:32]
+
+
+def unpack(key: str, fetch: Callable[[], Files]) -> Path:
+    """The folder on this node that holds the files. It lies in the cache, which candidates cannot read."""
+    root = cache_root() / "parcels"
+    folder, draft = root / key, root / "draft"
+    try:
+        root.mkdir(mode=0o700, exist_ok=True)
+        with FileLock(root / "lock"):
+            if not folder.exists():
+                _prune(root, draft)
+                draft.mkdir()
+                for name, content in fetch().items():
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    (draft / name).write_bytes(content)
+                draft.rename(folder)
+            os.utime(folder)
+    except OSError as error:
+        raise MachineError(f"Can't put the problem's files in {root}: {error.strerror}.") from None
+    return folder
+
+
+def _prune(root: Path, draft: Path) -> None:
+    for folder in filter(Path.is_dir, root.iterdir()):
+        if folder == draft or folder.stat().st_mtime < time.time() - _KEPT_SECONDS:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _named_in(code: str | bytes, package: Path) -> Iterator[Path]:
+    """Every path that the code's imports and strings could stand for."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from (Path(node.value), package / node.value)
+        elif isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _modules(Path(), alias.name)
+        elif isinstance(node, ast.ImportFrom):
+            start = Path(*package.parts[: len(package.parts) + 1 - node.level]) if node.level else Path()
+            for alias in node.names:
+                yield from _modules(start, f"{node.module or ''}.{alias.name}")
+
+
+def _modules(package: Path, dotted: str) -> Iterator[Path]:
+    for name in filter(None, dotted.split(".")):
+        yield from (package / f"{name}.py", package / name / "__init__.py")
+        package /= name

@@ -1,0 +1,96 @@
+"""Ray probes the network, so whatever starts it is in cluster_scenarios.py, and runs in namespaces of its own."""
+
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from evaluator import MachineError, Problem, ProblemError, UsageError
+from evaluator.cluster import Cluster, parcel
+
+ROOT = Path(__file__).parents[2]
+# All that is started in there ends with the first process.
+UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+
+
+def test_a_real_cluster(tmp_path):
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("no ray")
+    ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    if not (ip and shutil.which("unshare")):
+        pytest.skip("needs `unshare` and `ip`, from util-linux and iproute2")
+    with_loopback = [*UNSHARE, "sh", "-c", f'{ip} link set lo up && "$@"', "sh"]
+    trial = subprocess.run([*with_loopback, "mount", "-t", "tmpfs", "none", tmp_path], capture_output=True, text=True)
+    if trial.returncode:
+        pytest.skip(f"namespaces are not allowed here: {trial.stderr.strip()}")
+    scenarios = ["-m", "pytest", "-x", "--durations=0", f"--basetemp={tmp_path}/t", "tests/cluster_scenarios.py"]
+    assert subprocess.run([*with_loopback, sys.executable, *scenarios], cwd=ROOT, timeout=1500).returncode == 0
+
+
+@pytest.mark.parametrize("address", ["local", "head", "http://head:8265", "head:99999", "user:secret@head:6379"])
+def test_a_malformed_address_is_refused(address):
+    with pytest.raises(UsageError, match="HOST:PORT"):
+        Cluster(address)
+
+
+def test_a_closed_port_is_reported_before_ray_starts():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(MachineError, match=r"Can't reach a Ray cluster at .*Connection refused"):
+            Cluster(f"127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_the_command_imports_neither_ray_nor_torch():
+    code = "import sys, agent.venues, evaluator.cluster; print({'ray', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return Problem.load(folder / "net.py")
+
+
+def test_only_what_a_problem_names_is_carried(tmp_path):
+    needed = {
+        "net.pt": "",
+        "sizes.py": "import net_parts",
+        "net_parts/__init__.py": "",
+        "net_parts/blocks.py": "from . import norms\nfrom .deep.layer import Layer\nTABLE = 'table.csv'",
+        "net_parts/norms.py": "import sizes",
+        "net_parts/deep/layer.py": "from ..broken import thing",
+        "net_parts/broken.py": "def (",
+        "net_parts/table.csv": "",
+        "data/mean.npy": "",
+    }
+    strings = ["data/mean.npy", ".env", "../outside.txt", str(tmp_path / "outside.txt"), "data", "\0", "x" * 5000]
+    others = dict.fromkeys(
+        [".env", "../outside.txt", "other.py", "other.pt", "net_parts/unused.py", "data/big.npy"], ""
+    )
+    text = f"import torch, sizes\nfrom net_parts.blocks import Block\nNAMES = {strings!r}"
+    problem = write(tmp_path / "project", needed | others | {"net.py": text})
+    assert set(parcel.read(parcel.listing(problem, problem.folder))) == set(needed)
+
+
+def test_files_that_are_too_large_are_refused(tmp_path):
+    problem = write(tmp_path, {"net.py": "", "net.pt": ""})
+    os.truncate(tmp_path / "net.pt", 3 * 2**30)
+    with pytest.raises(ProblemError, match=r"take 3\.0 GiB"):
+        parcel.listing(problem, tmp_path)
+
+
+def test_a_node_fetches_files_once_and_forgets_old_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
+    old, used = (parcel.unpack(key, lambda: {"a/b.pt": b"weights"}) for key in ("old", "used"))
+    for folder in (old, used):
+        os.utime(folder, (0, 0))
+    assert parcel.unpack("used", lambda: pytest.fail("fetched again")) == used
+    parcel.unpack("new", dict)
+    assert not old.exists()
+    assert (used / "a/b.pt").read_bytes() == b"weights"
