@@ -42,7 +42,7 @@ class Leaderboard:
         found = self._read(name)
         if name and not found and (not self.damaged or Path(name).exists()):
             found = [entry for path in catalogue.find(name) for entry in self._read(path.stem)]
-        matching = (entry for entry in found if all(_matches(entry, *item) for item in wanted.items()))
+        matching = (entry for entry in found if is_wanted(entry.line, entry.on_gpu, wanted))
         return sorted(matching, key=lambda entry: (entry.contest, entry.line["time_ms"]))
 
     def rows(self, name: str | None = None, **wanted: Any) -> list[dict[str, Any]]:
@@ -95,9 +95,12 @@ def read_entry(folder: Path | str) -> Entry:
         raise damaged(Path(folder), f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
 
 
-def _matches(entry: Entry, name: str, value: Any) -> bool:
-    if name == "device":
-        return value == "auto" or entry.on_gpu == (value != "cpu")
-    if name == "overrides":
-        return all(json.dumps(entry.line[name].get(key)) == json.dumps(given) for key, given in value.items())
-    return entry.line[name] == value
+def is_wanted(conditions: dict[str, Any], on_gpu: bool, wanted: dict[str, Any]) -> bool:
+    def matches(name: str, value: Any) -> bool:
+        if name == "device":
+            return value == "auto" or on_gpu == (value != "cpu")
+        if name == "overrides":  # as JSON, since a stored tuple has become a list
+            return all(json.dumps(conditions[name].get(key)) == json.dumps(given) for key, given in value.items())
+        return conditions[name] == value
+
+    return all(matches(*item) for item in wanted.items())

@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from commands import QUICK, fusewright, lines
+from markdown_it import MarkdownIt
 from sources import Task
 
 from agent import catalogue, manual
 from agent.bench import Bench
 from agent.cli import flags
+from agent.cli.terminal import say_table
 from agent.leaderboard import Leaderboard
 from agent.options import Options, load_options
 from agent.sizing import fit_to_cpu
@@ -35,6 +37,11 @@ def submit(evaluator, workspace, source, author="tester"):
 
 def stored(workspace):
     return Leaderboard(workspace).entries("task")
+
+
+def copy_of_bundled(workspace):
+    bundled = Leaderboard(workspace).entries("softmax")[0]
+    return bundled, Path(shutil.copytree(bundled.folder, workspace.joinpath("solutions", *bundled.folder.parts[-3:])))
 
 
 def test_the_main_job_without_a_key_or_a_gpu(tmp_path):
@@ -62,26 +69,11 @@ def test_eval_judges_in_order_and_stores_nothing(tmp_path):
     (tmp_path / "wrong.py").write_text(TASK.candidate("return x * 2"))
     (tmp_path / "prose.txt").write_text("I am not sure.")
     (tmp_path / "huge.txt").write_bytes(b"x" * 9 * 2**20)
-    done = fusewright(
-        "eval",
-        "my problem.py",
-        "right.md",
-        "prose.txt",
-        "wrong.py",
-        "huge.txt",
-        *QUICK,
-        "--set",
-        "size=5",
-        "--json",
-        cwd=tmp_path,
-    )
+    files = ["right.md", "prose.txt", "wrong.py", "huge.txt"]
+    done = fusewright("eval", "my problem.py", *files, *QUICK, "--set", "size=5", "--json", cwd=tmp_path)
     results = lines(done)
-    assert [result["status"] for result in results] == [
-        "verified",
-        "no_code",
-        "incorrect",
-        "rejected",
-    ] and done.returncode == 1
+    assert [result["status"] for result in results] == ["verified", "no_code", "incorrect", "rejected"]
+    assert done.returncode == 1
     assert results[0]["overrides"] == {"size": 5} and results[0]["path"] == "right.md" and results[2]["time_ms"] is None
     assert len(list(tmp_path.iterdir())) == 5
 
@@ -186,6 +178,38 @@ def test_workspaces_merge_by_copying_and_text_stays_text(evaluator, tmp_path):
     assert "\x1b" not in table and "[red]" in table and "slower than eager" in table and r"\|\<b\>" in markdown
 
 
+def test_a_models_text_cannot_steer_the_terminal(evaluator, tmp_path):
+    text = "\x1b]0;title\x07 \x9b2J \u202e\u2028\u200b [bold]é"
+    attempt = submit(evaluator, tmp_path, TASK.candidate(f"raise ValueError({text!r})"), author=text)
+    for style in ([], ["--json"]):
+        shown = fusewright("show", attempt.id.split("/")[0], *style, cwd=tmp_path).stdout
+        assert shown.replace("\n", "").isprintable() and shown.count("[bold]") >= 2
+
+
+@pytest.mark.parametrize(
+    ("cell", "written"),
+    [
+        ("=1+1", "'=1+1"),
+        ("\n@SUM(A1)", "'@SUM(A1)"),
+        ("\t -2+3", "'-2+3"),
+        ('a;=1; "+2', "a;'=1;' \"+2"),
+        ("gpt-5, a=b", "gpt-5, a=b"),
+    ],
+)
+def test_a_csv_cell_is_never_a_formula(cell, written, capsys):
+    say_table(["author"], [[cell]], "csv")
+    assert list(csv.reader(io.StringIO(capsys.readouterr().out))) == [["author"], [written]]
+
+
+def test_a_markdown_cell_is_only_text(capsys):
+    cells = [r"a|b\|c", "<img src=x> &lt;", "![a](b) [c]", "*a* _b_ `c` ~~d~~", "$x$ :tada: ftp://a www.a", "conv_relu"]
+    say_table(["author"], [[cell] for cell in cells], "markdown")
+    written = capsys.readouterr().out
+    parts = [part for token in MarkdownIt("js-default").parse(written) for part in token.children or []]
+    assert [(part.type, part.content) for part in parts] == [("text", cell) for cell in ("author", *cells)]
+    assert r"\$x\$ \:tada: ftp\://a www\.a" in written and "conv_relu" in written
+
+
 def test_replay_is_a_gate(evaluator, tmp_path):
     submit(evaluator, tmp_path, napping(0.005))
     path = stored(tmp_path)[0].folder / "record.json"
@@ -213,8 +237,6 @@ def test_replay_fails_a_kernel_that_is_no_longer_correct(evaluator, tmp_path):
     ("file", "damage", "message"),
     [
         ("record.json", lambda text: text[:100], "is damaged"),
-        ("record.json", lambda text: text.replace('"median_ms"', '"median"'), "is damaged"),
-        ("record.json", lambda text: text.replace('"format_version": 1', '"format_version": 99'), "newer fusewright"),
         ("kernel.py", lambda text: text + "# edited\n", "has changed"),
     ],
 )
@@ -227,10 +249,21 @@ def test_damage_is_reported_and_nothing_is_lost(file, damage, message, evaluator
     assert done.returncode == 2 and done.stderr.count(message) == 1 and path.read_text() == damaged
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"median_ms"', '"median"', "is damaged"), ('"format_version": 1', '"format_version": 99', "newer fusewright")],
+)
+def test_a_record_that_cannot_be_used_is_named_and_left_out(old, new, message, tmp_path):
+    record = copy_of_bundled(tmp_path)[1] / "record.json"
+    record.write_text(record.read_text().replace(old, new))
+    done = fusewright("leaderboard", "--json", cwd=tmp_path)
+    assert done.returncode == 0 and done.stderr.count(message) == 1
+    assert lines(done) and not any(row["path"].startswith("solutions/") for row in lines(done))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_record_is_listed_however_an_editor_saved_it(encoding, tmp_path):
-    bundled = Leaderboard(tmp_path).entries("softmax")[0]
-    copy = Path(shutil.copytree(bundled.folder, tmp_path.joinpath("solutions", *bundled.folder.parts[-3:])))
+    bundled, copy = copy_of_bundled(tmp_path)
     (copy / "record.json").write_text((copy / "record.json").read_text(), encoding=encoding, newline="\r\n")
     assert bundled.line | {"path": str(copy / "kernel.py")} in [
         e.line for e in Leaderboard(tmp_path).entries("softmax")
@@ -254,7 +287,8 @@ def test_a_batch_that_cannot_shrink_suggests_set(evaluator):
         fit_to_cpu(evaluator, task.problem, Settings(device="cpu"))
 
 
-@pytest.mark.parametrize("name", catalogue.built_in())
+# Integer inputs, attention, running statistics and a long sum. benchmarks/self_check.py tries them all.
+@pytest.mark.parametrize("name", ["cross_entropy", "attention_bias", "resnet_block", "gated_cumsum"])
 def test_built_in_problem_verifies_against_itself(name, evaluator):
     from benchmarks.self_check import shrink
 

@@ -4,11 +4,10 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from commands import fusewright
 from playwright.sync_api import expect, sync_playwright
 from sources import Task
 
@@ -18,7 +17,7 @@ from agent.cli.reporting import report
 from agent.leaderboard import Leaderboard
 from agent.options import load_options
 from agent.report.listings import Listings
-from agent.store.events import Judged
+from agent.store.events import Judged, Settled
 from agent.store.layout import folders_in
 from agent.store.records import Origin
 from agent.store.runs import Run, runs_of
@@ -106,9 +105,7 @@ def bundled_solution():
 
 
 def test_the_command_needs_no_torch_and_no_workspace(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONPROFILEIMPORTTIME": "1"}
-    command = [sys.executable, "-m", "agent", "report", "-o", "new/page.html", "--json"]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    done = fusewright("report", "-o", "new/page.html", "--json", cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
     told = json.loads(done.stdout)
     assert (told["solutions"], told["warnings"]) == (len(folders_in(bundled.SOLUTIONS, None)), [])
     assert "only the bundled solutions" in done.stderr and " agent.report\n" in done.stderr
@@ -304,6 +301,20 @@ def test_a_launch_bound_time_is_marked(page, tmp_path):
     expect(page.locator("#ranking tr", has_text="slow_host").locator(".launch")).to_have_count(1)
     page.get_by_role("link", name="slow_host").click()
     expect(page.locator(".bars .number", has_text="†")).to_have_text([f"{verdict.time_ms:.4g} ms†"])
+
+
+def test_a_faster_attempt_that_was_not_stored_is_explained(page, workspace):
+    (solution,) = (load_solution(folder) for folder in folders_in(workspace / "solutions", None))
+    record, source = solution.record, solution.source()
+    timing = record.verdict.timing.model_copy(update={"median_ms": solution.time_ms / 2})
+    verdict = record.verdict.model_copy(update={"timing": timing})
+    run = Run.create(workspace, solution.problem(), record.contest, {"device": "cpu"})
+    number = run.propose(1, Origin(author="lucky"), {"kernel.py": source}).number
+    run.emit(Judged(number=number, source_sha256=digest(source), verdict=verdict))
+    run.emit(Settled(number=number, verdict=verdict, remark="within the noise"))
+    visit(page, workspace, "task", device="cpu")
+    page.locator(".footnote", has_text="did not replace it").get_by_role("link").click()
+    expect(page.get_by_role("tabpanel")).to_contain_text("within the noise")
 
 
 def test_a_large_workspace(page, workspace, monkeypatch):

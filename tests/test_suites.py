@@ -105,12 +105,8 @@ def test_neither_a_kill_nor_a_failing_model_loses_anything(folder):
     (folder / "s_c.fail").unlink()
     done = fusewright("run", "--resume", suite.id, "--json", cwd=folder)
     attempt, last = lines(done)
-    assert (done.returncode, attempt["problem"], last["summary"]["problems"], last["summary"]["verified"]) == (
-        1,
-        "c",
-        3,
-        1,
-    )
+    assert (done.returncode, attempt["problem"]) == (1, "c")
+    assert (last["summary"]["problems"], last["summary"]["verified"]) == (3, 1)
     assert calls(folder) == ["s_a", "s_b", "s_b", "s_c", "s_c"]
     assert [len(run.attempts) for run in runs_of(folder)] == [1, 1, 1]
 

@@ -11,12 +11,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from evaluator import Verdict
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BEYOND_ASCII = re.compile(r"[^\t\n -~]")
+# Where a spreadsheet would start a formula. Many split a line at semicolons, whatever is quoted.
+_FORMULA = re.compile(r'(?:^|(?<=;))(?=[ "]*[-=+@])')
+# Markdown's own marks, and those with which GitHub makes a formula, an emoji or a link of bare text.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile", "max-autotune": "max-autotune"}
 
 
 def printable(text: str) -> str:
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Spell out control codes, and the characters that hide or reorder text."""
+    return _BEYOND_ASCII.sub(lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
 
 
 def say(text: str = "") -> None:
@@ -62,14 +67,10 @@ def baseline_name(name: str) -> str:
 
 def say_table(header: list[str], rows: list[list[str]], style: str = "table") -> None:
     cells = [[" ".join(printable(cell).split()) for cell in row] for row in (header, *rows)]
-    if style == "csv":  # a spreadsheet would run a cell that starts like a formula
-        csv.writer(sys.stdout, lineterminator="\n").writerows(
-            [["'" * cell.startswith(tuple("=+-@")) + cell for cell in row] for row in cells]
-        )
+    if style == "csv":
+        csv.writer(sys.stdout, lineterminator="\n").writerows([_FORMULA.sub("'", c) for c in row] for row in cells)
     elif style == "markdown":
-        escaped = [
-            [re.sub(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell) for cell in row] for row in cells
-        ]
+        escaped = [[_MARKDOWN.sub(r"\\\g<0>", cell) for cell in row] for row in cells]
         say("\n".join(f"| {' | '.join(row)} |" for row in (escaped[0], ["---"] * len(header), *escaped[1:])))
     else:
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -1,11 +1,11 @@
 """Reads a workspace's solutions and runs. What is damaged is named and passed over."""
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from agent.leaderboard import is_wanted
 from agent.report.standings import Candidate, File, Standing, anchor
 from agent.store.layout import damaged, solution_folders
 from agent.store.records import Contest
@@ -92,14 +92,8 @@ class Gathering:
         return File(name, text if is_code else shorten(text, _REPLY_CHARACTERS))
 
     def _is_wanted(self, contest: Contest, device: str, backends: set[str]) -> bool:
-        def matches(name: str, value: Any) -> bool:
-            if name == "device":
-                return value == "auto" or (value == "cpu") == (device == "cpu")
-            if name == "overrides":
-                return all(json.dumps(contest.overrides.get(key)) == json.dumps(value[key]) for key in value)
-            return value in backends if name == "backend" else value == getattr(contest, name)
-
-        return all(matches(*item) for item in self.wanted.items())
+        conditions = contest.model_dump()
+        return any(is_wanted(conditions | {"backend": name}, device != "cpu", self.wanted) for name in backends)
 
 
 def _run_folders(workspace: Path) -> list[Path]:
@@ -108,7 +102,9 @@ def _run_folders(workspace: Path) -> list[Path]:
     def age(folder: Path) -> tuple[list[str], float]:
         return folder.name.split("-")[:2], min((path.lstat().st_mtime for path in folder.glob("*.py")), default=0)
 
-    return sorted((path for path in (workspace / "runs").glob("[!.]*") if path.is_dir()), key=age)
+    # Either file shows a run, which may have lost the other. An audit's folder has neither.
+    files = (file for name in ("settings.json", "events.jsonl") for file in workspace.glob(f"runs/[!.]*/{name}"))
+    return sorted({file.parent for file in files}, key=lambda folder: (age(folder), folder))
 
 
 def _is_possible(verdict: Verdict) -> bool:

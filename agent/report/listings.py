@@ -15,7 +15,7 @@ from pygments.lexers.c_like import CudaLexer
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
-from agent.report.text import visible
+from agent.cli.terminal import printable
 
 # Pygments takes some seconds for each megabyte, and difflib's time can grow with the square of the lines.
 _HIGHLIGHTED_IN_ALL = 3_000_000
@@ -100,7 +100,7 @@ class Listings:
         if source not in self._highlighted:
             too_large = len(source) > min(self._allowance, _HIGHLIGHTED_IN_ONE)
             if too_large or max(map(len, _split(source))) > _HIGHLIGHTED_IN_A_LINE:
-                return _split(escape(visible(source)))
+                return _split(escape(printable(source)))
             self._allowance -= len(source)
             self._highlighted[source] = _highlight(source)
         return self._highlighted[source]
@@ -114,7 +114,7 @@ def _split(source: str) -> list[str]:
 def _highlight(source: str) -> list[str]:
     pieces = []
     for name, tokens in groupby(_KernelLexer().get_tokens_unprocessed(source), lambda token: _class_of(token[1])):
-        parts = escape(visible("".join(text for *_, text in tokens))).split("\n")
+        parts = escape(printable("".join(text for *_, text in tokens))).split("\n")
         pieces.append("\n".join(f'<i class="{name}">{part}</i>' if name and part else part for part in parts))
     return _split("".join(pieces))
 

@@ -12,12 +12,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from agent.cli.terminal import baseline_name
+from agent.cli.terminal import baseline_name, printable
 from agent.report import charts, tree
 from agent.report.gathering import Gathering
 from agent.report.listings import Listings
 from agent.report.standings import Standing, outcome
-from agent.report.text import figure, size, visible
+from agent.report.text import breakable, figure, size
 from agent.results import SPEEDUP_CAP, result_line, summarise
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -56,14 +56,15 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "size": size, "baseline": baseline_name, "outcome": outcome}
+    environment.filters |= {function.__name__: function for function in (breakable, figure, size, outcome)}
+    environment.filters["baseline"] = baseline_name
     environment.globals |= {"charts": charts, "tree": tree, "listings": Listings()}
     return environment
 
 
 def _shown(value: Any) -> Any:
     """Every value that a template prints passes through here."""
-    return value if isinstance(value, Markup) else visible(str(value))
+    return value if isinstance(value, Markup) else printable(str(value))
 
 
 def _views(environment: jinja2.Environment, standings: list[Standing]) -> Iterator[tuple[str, str]]:

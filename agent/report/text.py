@@ -1,13 +1,13 @@
-"""Names and model output as a reader must see them."""
+"""Names and numbers as the page shows them."""
 
-import re
+from markupsafe import Markup
 
-_BEYOND_ASCII = re.compile(r"[^\t\n -~]")
+from agent.cli.terminal import printable
 
 
-def visible(text: str) -> str:
-    """Spell out the characters that hide or reorder text. Markup is escaped later, by the templates."""
-    return _BEYOND_ASCII.sub(lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
+def breakable(name: str) -> Markup:
+    """A long name wraps between its words, not inside one."""
+    return Markup("_<wbr>").join(printable(name).split("_"))
 
 
 def figure(value: float) -> str:
