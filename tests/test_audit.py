@@ -13,7 +13,7 @@ from agent.audit.folders import Problems, samples_in
 from evaluator import UsageError
 
 FIRST, SECOND = "self.first = nn.Linear(64, 64)\n", "self.second = nn.Linear(64, 32)\n"
-TASK = Task("return self.second(self.first(x.relu()))", "torch.rand(16, 64)", FIRST + SECOND)
+TASK = Task("return self.second(self.first(x.relu()))", "torch.rand(rows, 64)", FIRST + SECOND, top="rows = 16")
 ROUNDED = "(x.relu().view(torch.int32) + 4096 & -8192).view(torch.float32)"  # to TF32's ten bits
 
 
@@ -73,13 +73,15 @@ def test_an_audit_shows_where_protocols_and_claims_differ(tmp_path):
         (0, True, True, judged[0]["time_ms"]),
         *((number, number < 3, False, -1) for number in (1, 2, 3, 10)),
     ]
+    (report,) = lines(fusewright("report", "-o", "page.html", "--device", "cpu", "--json", cwd=tmp_path))
+    assert report["warnings"] == []  # the audit's folder is not taken for a damaged run
 
 
 def test_each_level_gets_a_file_of_its_own(tmp_path):
     problems = {f"kb/level{level}/1_Same.py": TASK.problem.text for level in (1, 2)}
     write(tmp_path, problems | {kernel(1): "", kernel(1, level=2): "\x1b[5m", "run/eval_results.json": "{}"})
-    done = fusewright("audit", "run", "kb", "-o", "out/ours.json", "--jobs", 2, *QUICK, cwd=tmp_path)
-    assert done.returncode == 1 and "level 2, problem 1, sample 0 (1_Same): no_code" in done.stdout
+    done = fusewright("audit", "run", "kb", "-o", "out/ours.json", "--jobs", 2, "--set", "rows=4", *QUICK, cwd=tmp_path)
+    assert done.returncode == 1 and "level 2, problem 1, sample 0 (1_Same, rows=4): no_code" in done.stdout
     assert "which of the folder's levels" in done.stderr
     for level in (1, 2):
         (entry,) = json.loads((tmp_path / f"out/level{level}/ours.json").read_text())["1"]

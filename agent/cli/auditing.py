@@ -102,7 +102,9 @@ def _outcome_lines(outcome: Finding | Skipped) -> Iterator[str]:
         yield f"{_title(outcome.sample)}: skipped"
         yield from str(outcome.error).splitlines()
         return
-    yield f"{_title(outcome.sample)} ({outcome.contest.problem}): {describe(outcome.ours)}"
+    # A kernel may have its sizes written in, so a verdict at other sizes must say so.
+    changed = "".join(f", {name}={value}" for name, value in outcome.contest.overrides.items())
+    yield f"{_title(outcome.sample)} ({outcome.contest.problem}{changed}): {describe(outcome.ours)}"
     if outcome.protocols_differ:
         yield "KernelBench's protocol " + ("passes it" if outcome.theirs.verified else "fails it:")
         yield from outcome.theirs.reason.splitlines()
