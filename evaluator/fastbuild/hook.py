@@ -41,14 +41,17 @@ def _built_fast(plan: Plan, headers: Path, torch_include: Path) -> bool:
     if not outcome.exists():
         for earlier in plan.folder.glob("*.outcome"):
             earlier.unlink()
-        worked = _suits(plan, sources) and _compile(plan, sources, headers, torch_include) and _loads(plan.library)
+        suits = _suits(plan, sources, headers)
+        worked = suits and _compile(plan, sources, headers, torch_include) and _loads(plan.library)
         outcome.write_text("fast" if worked else "stock")
     return outcome.read_text() == "fast" and plan.library.exists()
 
 
-def _suits(plan: Plan, sources: dict[Path, str]) -> bool:
-    adds_source = any(flag.startswith(_FLAGS_THAT_ADD_SOURCE) for flag in plan.flags)
-    return not adds_source and all(can_slim(_macros(plan) + text) for text in sources.values())
+def _suits(plan: Plan, sources: dict[Path, str], headers: Path) -> bool:
+    if any(flag.startswith(_FLAGS_THAT_ADD_SOURCE) for flag in plan.flags):
+        return False
+    doubtful = precompiled.doubtful_macros(headers)
+    return all(can_slim(_macros(plan) + text, doubtful) for text in sources.values())
 
 
 def _macros(plan: Plan) -> str:

@@ -13,6 +13,7 @@ class Plan:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.log = folder / "fast.log"
         self.text = (folder / "build.ninja").read_text()
 
     @property
@@ -36,9 +37,14 @@ class Plan:
     def run(self, additions: list[str], *targets: str) -> bool:
         """Build with the slim headers, and with more lines for ninja. Says whether that worked."""
         search = f"-isystem {quote(INCLUDE)}"
-        lines = ["include build.ninja", f"cflags = {search} $cflags", f"cuda_cflags = {search} $cuda_cflags"]
+        lines = [
+            "include build.ninja",
+            "stock_cflags = $cflags",
+            f"cflags = {search} $cflags",
+            f"cuda_cflags = {search} $cuda_cflags",
+        ]
         (self.folder / "fast.ninja").write_text("\n".join([*lines, *additions, ""]))
-        with (self.folder / "fast.log").open("w") as log:
+        with self.log.open("w") as log:
             command = ["ninja", "-v", "-f", "fast.ninja", *targets]
             return subprocess.run(command, cwd=self.folder, stdout=log, stderr=log).returncode == 0
 

@@ -14,7 +14,7 @@ _NEEDS_EVERYTHING = re.compile(
     | \#\s*define\b.*(?<![\w.>])(at|torch|c10)\b(?!\s*::)
     | \w\s*\#\#
     | __has_include | AT_PER_OPERATOR_HEADERS | TORCH_ASSERT_
-    | \#\s*include\s*(?![\s<]|"(torch|ATen|c10)/)
+    | \#\s*include\s*(?![\s<]|"(torch/|ATen/|c10/|cuda\w*\.h"))
     | \#\s*include\s*[<"](\.|/|torch/(?!(extension|torch|all|types|cuda|library)\.h))
     | \bat\s*::\s*native\b
     | \btorch\s*::\s*(autograd|data|detail|enumtype|fft|jit|load|mps|nested|nn|optim|print|python|save|serialize
@@ -40,13 +40,17 @@ _FRONTEND_PARTS = {
 }
 _PYTHON_PARTS = {"slim/binding.h": r"\b(py|pybind11|PYBIND11_\w+|wrap_pybind_function\w*|HANDLE_TH_ERRORS)\b"}
 
+_CONDITION = re.compile(r"#\s*(?:el)?if(?:n?def)?\b(.*)")
 _INCLUDE_LINE = re.compile(r"^#include <(.+)>.*\n", re.MULTILINE)
 _INLINE_FUNCTION = re.compile(r"^inline [^(\n]*?(\w+)\(.*?^}\n", re.MULTILINE | re.DOTALL)
 _OPERATOR_SUFFIX = re.compile(r"(_symint)?(_outf?)?$")
 
 
-def can_slim(source: str) -> bool:
-    return not _NEEDS_EVERYTHING.search(source)
+def can_slim(source: str, doubtful_macros: set[str]) -> bool:
+    """A missing declaration stops the compiler, but a missing macro would quietly turn an `#if` the other way."""
+    source = source.replace("\\\n", "")
+    tested = re.findall(r"\w+", " ".join(_CONDITION.findall(source)))
+    return doubtful_macros.isdisjoint(tested) and not _NEEDS_EVERYTHING.search(source)
 
 
 def slim_headers(source: str, torch_include: Path) -> dict[str, str]:

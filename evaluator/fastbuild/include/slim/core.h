@@ -18,12 +18,12 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 
-// Sources rely on getting these through torch.
+// Sources rely on getting these through torch. Add none that torch's own headers lack.
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <iostream>
 #include <map>
 #include <numeric>
+#include <stdlib.h>  // without it, a plain `abs(x)` would round to an integer
 
 #endif
