@@ -1,147 +1,98 @@
 """The life of one real Ray cluster, in order. test_cluster.py runs this file in namespaces of its own."""
 
-import json
 import os
 import secrets
 import shutil
-import subprocess
-import sys
+import socket
 import tempfile
-import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from commands import QUICK, ROOT, fusewright, lines, start
+from ray_nodes import ADDRESS, Nodes, wait_for
 from sources import CPU, Task
 
 from evaluator import MachineError, Problem, ProblemError, UsageError
 from evaluator.cluster import Cluster
 
-assert all(name == "lo" or not card.isup for name, card in psutil.net_if_stats().items()), "needs a network namespace"
-
-ROOT = Path(__file__).parents[1]
-ADDRESS = "127.0.0.2:6379"
 SECRET = "sk-only-the-driver-knows"
 TASK = Task("return torch.relu(x) * 2", "torch.rand(8, 33)")
-
-
-def wait_for(find):
-    deadline = time.monotonic() + 300
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
-
-
-class Node:
-    """It has its own address and cache, and an empty folder where the driver has its files."""
-
-    def __init__(self, lab, name, *options):
-        self.cache, number = lab.folder / name, len(lab.nodes) + 2
-        hidden = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {lab.home} && exec "$@"', "sh"]
-        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *options]
-        start += [f"--node-ip-address=127.0.0.{number}", f"--node-name={name}", "--object-store-memory=200000000"]
-        start += [f"--min-worker-port={number}100", f"--max-worker-port={number}199"]
-        self.log = lab.folder / f"{name}.log"
-        with self.log.open("w") as log:
-            environment = lab.environment | {"FUSEWRIGHT_CACHE": str(self.cache), "PYTHONUNBUFFERED": "1"}
-            self.process = psutil.Popen([*hidden, *start], env=environment, cwd=lab.folder, stdout=log, stderr=log)
-
-    def wait_until_up(self):
-        wait_for(lambda: "Ray runtime started" in self.log.read_text() or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log.read_text()
-
-    def stalled_candidate(self):
-        for process in self.process.children(recursive=True):
-            with suppress(psutil.Error):
-                if Path(process.cwd(), "stalled").exists():
-                    return process
-        return None
-
-    def kill(self):
-        if self.process.poll() is None:
-            for process in [self.process, *self.process.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    process.kill()
-            self.process.wait()
-
-
-class Lab:
-    def __init__(self, folder):
-        self.folder, self.home, self.nodes = folder, folder / "home", {}
-        self.home.mkdir()
-        self.environment = dict(os.environ)
-
-    def add(self, name, *options):
-        self.nodes[name] = Node(self, name, *options)
-        return self.nodes[name]
-
-    def join(self, name, cpus=1, gpus=0):
-        return self.add(name, f"--address={ADDRESS}", f"--num-cpus={cpus}", f"--num-gpus={gpus}")
-
-    def fusewright(self, *arguments, **environment):
-        command = [sys.executable, "-m", "agent", *arguments, "--ray", ADDRESS, "--json"]
-        done = subprocess.run(command, cwd=self.home, env=os.environ | environment, capture_output=True, text=True)
-        assert "Traceback" not in done.stderr, done.stderr
-        return done
+ON_THE_CLUSTER = ["--ray", ADDRESS, "--json"]
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
+def nodes(tmp_path_factory):
     # The paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short, pytest.MonkeyPatch.context() as patch:
-        quick_to_notice = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "0"}
-        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": short, "FUSEWRIGHT_RAY_WAIT": "1"}
-        locked = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-        for name, value in (quick_to_notice | quiet | locked | {"PYTHONPATH": str(ROOT)}).items():
+        private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        places = {"RAY_TMPDIR": short, "PYTHONPATH": str(ROOT)}
+        brisk = {"RAY_worker_niceness": "0", "RAY_gcs_rpc_server_reconnect_timeout_s": "5"}
+        for name, value in (private | places | brisk).items():
             patch.setenv(name, value)
-        lab = Lab(tmp_path_factory.mktemp("lab"))
+        nodes = Nodes(tmp_path_factory.mktemp("lab"))
         patch.setenv("OPENAI_API_KEY", SECRET)
-        lab.add("head", "--head", "--port=6379", "--include-dashboard=false", "--num-cpus=0", "--num-gpus=0")
-        lab.nodes["head"].wait_until_up()
-        for node in [lab.join("steady"), lab.join("doomed")]:
-            node.wait_until_up()
-        yield lab
-        for node in lab.nodes.values():
+        nodes.start_head()
+        nodes.join("doomed")
+        (nodes.home / "task.py").write_text(TASK.problem.text)
+        yield nodes
+        for node in nodes.values():
             node.kill()
 
 
 @pytest.fixture(scope="module")
-def cluster(lab):
+def cluster(nodes):
     with Cluster(ADDRESS) as cluster:
         yield cluster
 
 
-def stall_on_the_doomed_node(lab, cluster):
-    """Returns an evaluation that is under way there, and its candidate's process."""
-    top = f"import os, time\nif '/doomed/' in os.getcwd():\n    open('stalled', 'w')\n    time.sleep(100)  # {time.time()}"
-    pair = [cluster.begin(TASK.problem, TASK.candidate(top=f"{top} {n}"), TASK.settings) for n in range(2)]
-    return pair, wait_for(lab.nodes["doomed"].stalled_candidate)
+def stalling_on_the_doomed_node():
+    """Two new candidates, so that each node gets one."""
+    top = (
+        "import os, time\nif '/doomed/' in os.environ['XDG_CACHE_HOME']:\n    open('stalled', 'w')\n    time.sleep(100)"
+    )
+    return [TASK.candidate(top=f"{top}  # {secrets.token_hex()}") for _ in range(2)]
 
 
-def test_both_nodes_judge_in_the_sandbox(lab, cluster, evaluator):
-    machine = cluster.machine()
-    assert (machine.device, machine.isolation) == ("cpu", evaluator.machine("cpu").isolation)
+def test_both_nodes_judge(nodes, cluster):
     sources = [TASK.candidate(), TASK.candidate("return x"), TASK.candidate("return x.nothing"), "def ("]
     verdicts = list(cluster.evaluate_all(TASK.problem, sources, TASK.settings))
     assert [verdict.status for verdict in verdicts] == ["verified", "incorrect", "crashed", "compile_error"]
     assert verdicts[0].speedups["eager"] > 0
-    assert all(any((lab.nodes[name].cache / "builds").iterdir()) for name in ("steady", "doomed"))
+    assert all(any((node.cache / "builds").iterdir()) for node in nodes.values())
 
 
-def test_a_problems_files_travel_with_it(lab, cluster):
-    (lab.home / "sizes.py").write_text("import pathlib\nHERE = pathlib.Path(__file__).parent")
-    (lab.home / "carried.py").write_text(
-        Task(
-            "return x * 2", "torch.rand_like(torch.load(HERE / ('carried' + '.pt')))", top="from sizes import HERE"
-        ).problem.text
-    )
-    problem = Problem.load(lab.home / "carried.py")
+def test_each_node_has_the_sandbox(nodes, cluster, tmp_path):
+    if cluster.machine().isolation.level != "full":
+        pytest.skip("this machine lacks a part of the sandbox")
+    (tmp_path / "private").write_text("")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        top = f"""
+            import os, socket
+            def refused(attempt, argument):
+                try:
+                    attempt(argument)
+                except PermissionError:
+                    return True
+            assert refused(open, {str(tmp_path / "private")!r})
+            assert refused(socket.create_connection, {listener.getsockname()})
+            assert "RAY_AUTH_TOKEN" not in os.environ
+            raise RuntimeError("confined in " + os.environ["XDG_CACHE_HOME"])
+        """
+        # Idle stations take turns.
+        reasons = [TASK.judge(cluster, top=top).reason for _ in nodes]
+    assert all(f"RuntimeError: confined in {node.cache}" in str(reasons) for node in nodes.values()), reasons
+
+
+def test_a_problems_files_travel_with_it(nodes, cluster):
+    (nodes.home / "places.py").write_text("import pathlib\nHERE = pathlib.Path(__file__).parent")
+    inputs = "torch.rand_like(torch.load((HERE / __file__).with_suffix('.pt')))"
+    (nodes.home / "carried.py").write_text(Task("return x * 2", inputs, top="from places import HERE").problem.text)
+    problem = Problem.load(nodes.home / "carried.py")
     with pytest.raises(ProblemError, match=r"(?s)On node .*No such file.*gets only"):
         cluster.describe(problem, CPU)
-    torch.save(torch.rand(300, 1000), lab.home / "carried.pt")
+    torch.save(torch.rand(300, 1000), nodes.home / "carried.pt")
     assert cluster.describe(problem, CPU).inputs[0].shape == [300, 1000]
 
 
@@ -150,33 +101,35 @@ def test_errors_keep_their_class(cluster):
         cluster.describe(Problem(name="empty", text=""), CPU)
     with pytest.raises(UsageError, match="Use --device cuda,"):
         cluster.machine("cuda:0,cuda:1")
-    with pytest.raises(MachineError, match="no node with a GPU"):
-        cluster.machine("cuda")
 
 
-def test_a_second_driver_runs_the_fuser_and_keeps_its_secrets(lab, cluster):
-    (lab.home / "task.py").write_text(TASK.problem.text)
-    done = lab.fusewright("run", "task.py", "--baselines", "eager", "--workspace", SECRET)
+def test_a_cluster_without_the_device_says_so(nodes):
+    done = fusewright("doctor", "--device", "cuda", *ON_THE_CLUSTER, cwd=nodes.home, FUSEWRIGHT_RAY_WAIT="0")
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "no node with a GPU" in done.stderr
+
+
+def test_a_second_command_runs_the_fuser_and_keeps_its_secrets(nodes, cluster):
+    done = fusewright("run", "task.py", *QUICK, *ON_THE_CLUSTER, "--workspace", SECRET, cwd=nodes.home)
     assert done.returncode == 0, done.stderr
-    assert "verified" in [json.loads(line).get("status") for line in done.stdout.splitlines()]
-    assert any((lab.home / SECRET / "solutions").rglob("kernel.py"))
-    ask = f"import ray; ray.init({ADDRESS!r}); print(ray._private.state.jobs())"
-    jobs = subprocess.check_output([sys.executable, "-c", ask], env=lab.environment, text=True)
+    assert "verified" in [line.get("status") for line in lines(done)]
+    assert any((nodes.home / SECRET / "solutions").rglob("kernel.py"))
+    jobs = nodes.drive("print(ray._private.state.jobs())")
     assert "Entrypoint" in jobs
     assert SECRET not in jobs
-    for process in (child for node in lab.nodes.values() for child in node.process.children(recursive=True)):
+    for process in (process for node in nodes.values() for process in node.processes()):
         with suppress(psutil.NoSuchProcess):
             assert SECRET not in str(process.environ())
 
 
-def test_another_version_is_refused(lab, tmp_path):
-    shutil.copytree(ROOT / "evaluator", tmp_path / "evaluator")
-    shutil.copytree(ROOT / "agent", tmp_path / "agent")
+def test_another_version_is_refused(nodes, cluster, tmp_path):
+    for package in ("agent", "evaluator"):
+        shutil.copytree(ROOT / package, tmp_path / package)
     with (tmp_path / "evaluator" / "limits.py").open("a") as file:
         file.write("PROCESSES = 64\n")
-    done = lab.fusewright("doctor", PYTHONPATH=str(tmp_path))
+    done = fusewright("doctor", *ON_THE_CLUSTER, cwd=nodes.home, PYTHONPATH=str(tmp_path))
     assert (done.returncode, done.stdout) == (3, "")
-    assert "and this machine has" in done.stderr
+    assert "Its fusewright differs" in done.stderr
 
 
 def test_a_candidate_that_is_killed_everywhere_has_crashed(cluster):
@@ -185,46 +138,57 @@ def test_a_candidate_that_is_killed_everywhere_has_crashed(cluster):
     assert "SIGKILL" in verdict.reason
 
 
-def test_a_worker_that_dies_before_its_node_is_not_blamed(lab, cluster):
-    evaluations, candidate = stall_on_the_doomed_node(lab, cluster)
-    candidate.kill()
+def test_a_worker_that_dies_before_its_node_is_not_blamed(nodes, cluster):
+    evaluations = [cluster.begin(TASK.problem, source, TASK.settings) for source in stalling_on_the_doomed_node()]
+    wait_for(nodes["doomed"].stalled_candidate).kill()
     assert [evaluation.result().status for evaluation in evaluations] == ["verified"] * 2
 
 
-def test_a_lost_nodes_work_is_done_elsewhere(lab, cluster, caplog):
-    evaluations, _ = stall_on_the_doomed_node(lab, cluster)
-    lab.nodes["doomed"].kill()
-    assert [evaluation.result().status for evaluation in evaluations] == ["verified"] * 2
-    assert "Lost the evaluator on node doomed" in caplog.text
+def test_a_lost_nodes_work_is_done_elsewhere(nodes, cluster):
+    for name, source in zip("ab", stalling_on_the_doomed_node(), strict=True):
+        (nodes.home / f"{name}.py").write_text(source)
+    with start("eval", "task.py", "a.py", "b.py", *QUICK, *ON_THE_CLUSTER, cwd=nodes.home) as command:
+        wait_for(nodes["doomed"].stalled_candidate)
+        nodes["doomed"].kill()
+        output, errors = command.communicate()
+    assert command.returncode == 0, errors
+    assert output.count('"status": "verified"') == 2
+    assert "Lost the evaluator on node doomed" in errors
 
 
-def test_no_node_left_is_an_error(lab, cluster):
-    lab.nodes["steady"].kill()
-    with pytest.raises(MachineError, match="no node with CPUs left"):
-        TASK.judge(cluster)
+def test_a_late_node_is_used(nodes, cluster):
+    late = nodes.join("late")
+    wait_for(lambda: cluster.run_job("os:getenv", key="FUSEWRIGHT_CACHE") == str(late.cache))
+    assert TASK.judge(cluster).verified
 
 
-def test_a_late_node_is_used(lab, cluster):
-    def verdict():
-        with suppress(MachineError):
-            return TASK.judge(cluster)
-
-    lab.join("late")
-    assert wait_for(verdict).verified
-
-
-def test_unlike_devices_are_never_mixed(lab, cluster, caplog, evaluator):
-    if evaluator.machine("cpu").cores < 2:
+def test_unlike_devices_are_never_mixed(nodes, cluster, caplog):
+    if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("the nodes differ by their number of cores")
-    lab.join("larger", cpus=2)
+    nodes.join("larger", cpus=2, gpus=2)
     wait_for(lambda: cluster.estimate(TASK.problem, CPU) and "Left out node larger" in caplog.text)
-    refused = lab.fusewright("doctor")
+    refused = fusewright("doctor", *QUICK[:2], *ON_THE_CLUSTER, cwd=nodes.home)
     assert refused.returncode == 3
     assert "Set FUSEWRIGHT_RAY_DEVICE" in refused.stderr
-    assert ", 1 cores" in lab.fusewright("doctor", FUSEWRIGHT_RAY_DEVICE=", 1 cores").stdout
 
 
-def test_a_lost_head_is_an_error(lab, cluster):
-    lab.nodes["head"].kill()
+def test_each_station_sees_one_gpu(nodes):
+    """Ray takes a node's word for its GPUs."""
+    seen = nodes.drive("""
+        from contextlib import suppress
+        from evaluator import MachineError
+        from evaluator.cluster.answers import result_of
+        from evaluator.cluster.post import Post
+        for post in (posts := [post for node in ray.nodes() for post in Post.all_on(node, "cuda:0")]):
+            with suppress(MachineError):  # torch finds no GPU behind the number
+                post.open()
+        for post in posts:
+            print(result_of(post.call("run_job", {"entry": "os:getenv", "key": "CUDA_VISIBLE_DEVICES"})))
+    """)
+    assert sorted(seen.split()) == ["0", "1"]
+
+
+def test_a_lost_head_is_an_error(nodes, cluster):
+    nodes["head"].kill()
     with pytest.raises(MachineError, match="Lost the Ray cluster"):
         wait_for(lambda: not cluster.machine())

@@ -1,5 +1,6 @@
 """The cluster as its callers see it."""
 
+import importlib.util
 import re
 import socket
 from typing import Any, TypeVar
@@ -25,6 +26,8 @@ class Cluster(Venue):
     """Sends each call to one device of the Ray cluster at `address`, where an ordinary `Evaluator` carries it out."""
 
     def __init__(self, address: str) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise MachineError("--ray needs Ray. Run `pip install 'ray[client]'`, at the cluster's version.")
         if address != "auto":
             _knock(address)
         self._relay = Relay(address)

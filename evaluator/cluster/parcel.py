@@ -3,16 +3,12 @@
 import ast
 import hashlib
 import os
-import shutil
-import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
-from evaluator.cache import cache_root
+from evaluator.cache import Entry, cache_root
 from evaluator.errors import MachineError, ProblemError
 from evaluator.limits import GIB
 from evaluator.problem import Problem
@@ -22,7 +18,6 @@ WHAT_IS_CARRIED = (
     "NAME.pt, and files whose relative path is written out in that code."
 )
 _MOST_BYTES = 2 * GIB
-_KEPT_SECONDS = 24 * 3600
 
 Files = dict[str, bytes]
 
@@ -66,30 +61,22 @@ def key_of(files: Files) -> str:
     return hashlib.sha256(repr(hashes).encode()).hexdigest()[:32]
 
 
-def unpack(key: str, fetch: Callable[[], Files]) -> Path:
+@contextmanager
+def unpacked(key: str, fetch: Callable[[], Files]) -> Iterator[Path]:
     """The folder on this node that holds the files. It lies in the cache, which candidates cannot read."""
-    root = cache_root() / "parcels"
-    folder, draft = root / key, root / "draft"
+    entry = Entry(cache_root() / "parcels" / key)
+
+    def fill() -> None:
+        for name, content in fetch().items():
+            (entry.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (entry.folder / name).write_bytes(content)
+
     try:
-        root.mkdir(mode=0o700, exist_ok=True)
-        with FileLock(root / "lock"):
-            if not folder.exists():
-                _prune(root, draft)
-                draft.mkdir()
-                for name, content in fetch().items():
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    (draft / name).write_bytes(content)
-                draft.rename(folder)
-            os.utime(folder)
+        lock = entry.share(fill)
     except OSError as error:
-        raise MachineError(f"Can't put the problem's files in {root}: {error.strerror}.") from None
-    return folder
-
-
-def _prune(root: Path, draft: Path) -> None:
-    for folder in filter(Path.is_dir, root.iterdir()):
-        if folder == draft or folder.stat().st_mtime < time.time() - _KEPT_SECONDS:
-            shutil.rmtree(folder, ignore_errors=True)
+        raise MachineError(f"Can't put the problem's files in {entry.folder}: {error.strerror}.") from None
+    with lock:
+        yield entry.folder
 
 
 def _named_in(code: str | bytes, package: Path) -> Iterator[Path]:

@@ -16,6 +16,7 @@ from evaluator.facts import Machine
 logger = logging.getLogger("fusewright")
 
 _CHOICE, _WAIT = "FUSEWRIGHT_RAY_DEVICE", "FUSEWRIGHT_RAY_WAIT"
+_GATHER_SECONDS = 15
 _JOIN_SECONDS = 30  # for a node to join, when there is none
 _QUEUE_SECONDS = 120  # for Ray to start a station on a node that is there
 
@@ -30,7 +31,7 @@ class Pool:
         self._first: Post | None = None
         self._warned: set[str] = set()
         self._changed = threading.Condition()
-        self._last_staffed = time.monotonic()
+        self._opened = self._last_staffed = time.monotonic()
         self._survey()
         threading.Thread(target=self._keep_surveying, daemon=True).start()
 
@@ -40,16 +41,20 @@ class Pool:
 
     @contextmanager
     def lease(self, topic: str, avoid: set[str]) -> Iterator[Post]:
-        """The least busy station, at best one that knows the problem, and off the nodes to `avoid` if any is."""
+        """A station with room for a call, off the nodes to `avoid` if there are others."""
 
         def free(ready: list[Post]) -> list[Post]:
             elsewhere = [post for post in ready if post.node not in avoid]
             return [post for post in elsewhere or ready if post.load < post.slots]
 
+        def cost(post: Post) -> tuple[bool, int, bool, float]:
+            # A change of problem costs a judge far more than an evaluation does.
+            return post.topic not in ("", topic), post.load, post.topic != topic, post.last_used
+
         with self._changed:
-            post = min(self._await(free), key=lambda post: (post.load, topic != post.topic))
+            post = min(self._await(free), key=cost)
             post.load += 1
-            post.topic = topic
+            post.topic, post.last_used = topic or post.topic, time.monotonic()
         try:
             yield post
         finally:
@@ -67,7 +72,7 @@ class Pool:
         return [post for post in self._posts.values() if post.state in states]
 
     def _ready(self) -> list[Post]:
-        if self._first is None and self._in_state("starting"):  # the choice of a kind must not depend on who is quick
+        if self._first is None and self._is_gathering():
             return []
         wanted, ready = os.environ.get(_CHOICE, ""), []
         for post in self._in_state("ready"):
@@ -83,12 +88,18 @@ class Pool:
                 self._warn(f"Left out {post}: {post.refusal}")
         return ready
 
+    def _is_gathering(self) -> bool:
+        """The choice of a kind must not depend on who is quick, nor wait long for devices that other jobs hold."""
+        early = time.monotonic() < self._opened + _GATHER_SECONDS
+        return bool(self._in_state("starting") or (early and self._in_state("queued")))
+
     def _choose(self, ready: list[Post]) -> Post:
         if len(kinds := sorted({post.kind for post in ready})) > 1:
             raise MachineError(
                 f"The cluster's devices differ, and a run needs one kind. Set {_CHOICE} to a part of one of these:"
                 + "".join(f"\n  {kind}" for kind in kinds)
             )
+        logger.info("Evaluators on the Ray cluster: %d (%s).", len(ready), ready[0].kind)
         if (level := ready[0].machine.isolation.level) != "full":
             self._warn(f"The nodes' sandbox level is '{level}'. Judge only candidates that you trust.")
         return ready[0]

@@ -1,6 +1,7 @@
 """The driver's handle to one station."""
 
 import logging
+import random
 from typing import Any, Literal
 
 import ray
@@ -32,15 +33,16 @@ class Post:
         self.refusal = ""
         self.load = 0
         self.topic = ""  # the problem that its judge has at hand
+        self.last_used = -random.random()  # so that separate commands do not all begin on the same station
         self._label, self._device, self._actor = node["NodeName"], device, None
         cores = int(node["Resources"].get("CPU", 0))
         if device == "cpu":  # the whole node, so that its one evaluator decides what runs beside a timing
             self._needs, self._cores = {"num_cpus": cores}, cores
             self.slots = min(cores, _MOST_SLOTS)
-        else:  # some calls build while one has the GPU
+        else:  # it claims no CPU, or a station for the CPUs could not start beside it
             share = cores // int(node["Resources"]["GPU"])
-            self._needs, self._cores = {"num_gpus": 1, "num_cpus": min(1, share)}, max(1, share)
-            self.slots = min(max(2, share), _MOST_SLOTS)
+            self._needs, self._cores = {"num_gpus": 1, "num_cpus": 0}, max(1, share)
+            self.slots = min(max(2, share), _MOST_SLOTS)  # some calls build while one has the GPU
 
     def __str__(self) -> str:
         return f"node {self._label} ({self.node[:6]})"
@@ -74,7 +76,7 @@ class Post:
                 raise MachineError(f"fusewright does not start. Install it there. {last_line(error)}") from None
             raise
         if theirs != version():
-            raise MachineError(f"It has fusewright {theirs}, and this machine has {version()}. Install the same.")
+            raise MachineError("Its fusewright differs from this machine's. Install the same on both.")
         self.state = "starting"
         self.machine = Machine.model_validate(result_of(self.call("machine", {"device": self._device})))
         self.state = "ready"

@@ -47,7 +47,7 @@ class Relay:
                 pass_fds=[far_end.fileno()],
                 start_new_session=True,
             )
-        self._listener = threading.Thread(target=self._repeat_warnings, daemon=True)
+        self._listener = threading.Thread(target=self._repeat_remarks, daemon=True)
         self._listener.start()
 
     def call(self, method: str, arguments: dict[str, Any], seconds: float | None = None) -> Any:
@@ -78,10 +78,11 @@ class Relay:
         self._calls.close()
         self._log.close()
 
-    def _repeat_warnings(self) -> None:
+    def _repeat_remarks(self) -> None:
         with suppress(OSError), self._calls.makefile(encoding="utf-8") as lines:
             for line in lines:
-                logger.warning("%s", line.rstrip())
+                level, _, text = line.rstrip().partition(" ")
+                logger.log(int(level), "%s", text)
 
     def _why_gone(self) -> str:
         if self._closed:
@@ -97,7 +98,11 @@ def serve(descriptor: int) -> None:
 
     calls, dispatcher = socket.socket(fileno=descriptor), Dispatcher()
     calls.set_inheritable(False)
-    logger.addHandler(logging.StreamHandler(calls.makefile("w", encoding="utf-8", errors="replace")))
+    to_owner = logging.StreamHandler(calls.makefile("w", encoding="utf-8", errors="replace"))
+    to_owner.setFormatter(logging.Formatter("%(levelno)d %(message)s"))  # each is one line
+    logger.addHandler(to_owner)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
 
     def carry_out(request: bytes) -> Any:
         method, arguments = pickle.loads(request)

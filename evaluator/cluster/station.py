@@ -1,6 +1,8 @@
 """What runs on a node: one actor for each GPU, or for all its CPUs, around an ordinary `Evaluator`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +23,10 @@ class Shipment:
     key: str
     files: Any  # a reference into Ray's object store
 
-    def unpack(self) -> Problem:
-        return self.problem.model_copy(update={"folder": parcel.unpack(self.key, lambda: ray.get(self.files))})
+    @contextmanager
+    def unpacked(self) -> Iterator[Problem]:
+        with parcel.unpacked(self.key, lambda: ray.get(self.files)) as folder:
+            yield self.problem.model_copy(update={"folder": folder})
 
 
 class Station:
@@ -38,8 +42,12 @@ class Station:
         return self._version
 
     def call(self, method: str, arguments: dict[str, Any]) -> bytes:
-        def work() -> Any:
-            local = {name: it.unpack() if isinstance(it, Shipment) else it for name, it in arguments.items()}
-            return getattr(self._evaluator, method)(**local)
+        return answer(lambda: self._carry_out(method, arguments))
 
-        return answer(work)
+    def _carry_out(self, method: str, arguments: dict[str, Any]) -> Any:
+        with ExitStack() as held:
+            local = {
+                name: held.enter_context(value.unpacked()) if isinstance(value, Shipment) else value
+                for name, value in arguments.items()
+            }
+            return getattr(self._evaluator, method)(**local)

@@ -6,21 +6,20 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from commands import ROOT
 
 from evaluator import MachineError, Problem, ProblemError, UsageError
 from evaluator.cluster import Cluster, parcel
 
-ROOT = Path(__file__).parents[2]
 # All that is started in there ends with the first process.
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+needs_ray = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
 
 
+@needs_ray
 def test_a_real_cluster(tmp_path):
-    if importlib.util.find_spec("ray") is None:
-        pytest.skip("no ray")
     ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     if not (ip and shutil.which("unshare")):
         pytest.skip("needs `unshare` and `ip`, from util-linux and iproute2")
@@ -32,12 +31,14 @@ def test_a_real_cluster(tmp_path):
     assert subprocess.run([*with_loopback, sys.executable, *scenarios], cwd=ROOT, timeout=1500).returncode == 0
 
 
+@needs_ray
 @pytest.mark.parametrize("address", ["local", "head", "http://head:8265", "head:99999", "user:secret@head:6379"])
 def test_a_malformed_address_is_refused(address):
     with pytest.raises(UsageError, match="HOST:PORT"):
         Cluster(address)
 
 
+@needs_ray
 def test_a_closed_port_is_reported_before_ray_starts():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -45,8 +46,14 @@ def test_a_closed_port_is_reported_before_ray_starts():
             Cluster(f"127.0.0.1:{unused.getsockname()[1]}")
 
 
+def test_a_missing_ray_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(MachineError, match="--ray needs Ray"):
+        Cluster("127.0.0.1:1")
+
+
 def test_the_command_imports_neither_ray_nor_torch():
-    code = "import sys, agent.venues, evaluator.cluster; print({'ray', 'torch'} & set(sys.modules))"
+    code = "import sys, agent.venues; print({'ray', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
@@ -85,12 +92,13 @@ def test_files_that_are_too_large_are_refused(tmp_path):
         parcel.listing(problem, tmp_path)
 
 
-def test_a_node_fetches_files_once_and_forgets_old_ones(tmp_path, monkeypatch):
+def test_a_node_fetches_files_once_and_keeps_no_half_of_them(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
-    old, used = (parcel.unpack(key, lambda: {"a/b.pt": b"weights"}) for key in ("old", "used"))
-    for folder in (old, used):
-        os.utime(folder, (0, 0))
-    assert parcel.unpack("used", lambda: pytest.fail("fetched again")) == used
-    parcel.unpack("new", dict)
-    assert not old.exists()
-    assert (used / "a/b.pt").read_bytes() == b"weights"
+    key = parcel.key_of({"a/b.pt": b"weights"})
+    clashing = {"half": b"", "half/way": b""}
+    with pytest.raises(MachineError, match="Can't put the problem's files"), parcel.unpacked(key, lambda: clashing):
+        pass
+    for fetch in (lambda: {"a/b.pt": b"weights"}, lambda: pytest.fail("fetched again")):
+        with parcel.unpacked(key, fetch) as folder:
+            assert [path.name for path in folder.iterdir()] == ["a"]
+            assert (folder / "a/b.pt").read_bytes() == b"weights"
