@@ -67,6 +67,10 @@ class Bench:
             if attempt.verdict
         ]
 
+    def stored(self) -> list[Solution]:
+        """This contest's solutions, fastest first."""
+        return [s for s in self.solutions.all(self.problem.name) if s.record.contest.key == self.contest.key]
+
     def evaluate(self, candidates: Sequence[str | Failure]) -> Iterator[Verdict]:
         """Judge sources in order, and store nothing. A Failure stands for a reply without one."""
         verdicts = self.evaluator.evaluate_all(

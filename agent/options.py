@@ -113,7 +113,8 @@ def _validated(values: dict[str, Any], file: str | None) -> Options:
         name = str(first["loc"][0])
         if first["type"] == "extra_forbidden":
             known = [field.alias or key for key, field in Options.model_fields.items()]
-            raise UsageError(f"{file}: unknown setting '{name}'.{suggestion(name, known)}") from None
+            start = f"{file}: unknown" if file else "Unknown"
+            raise UsageError(f"{start} setting '{name}'.{suggestion(name, known)}") from None
         where = f"{file}: {name} =" if file else f"--{name.replace('_', '-')}"
         expected = _DEVICES if name == "device" else first["msg"].replace("Input", "it")
         raise UsageError(f"{where} {values[name]!r}: {expected.removeprefix('Value error, ')}.") from None

@@ -101,9 +101,7 @@ class Prompter:
     @cached_property
     def _stored(self) -> Solution | None:
         """The best solution so far, as a start where no attempt is verified."""
-        contest = self._bench.contest
-        alike = (s for s in self._bench.solutions.all(contest.problem) if s.record.contest.key == contest.key)
-        return next(filter(_is_intact, alike), None)
+        return next(filter(_is_intact, self._bench.stored()), None)
 
     def _similar(self) -> Solution | None:
         """The solution to another problem that shares the most operators with this one."""
@@ -138,5 +136,5 @@ def _is_intact(solution: Solution) -> bool:
 
 
 def _operators(text: str) -> set[str]:
-    names = re.findall(r"\b(?:nn|F|functional|torch|x)\.(\w+)\(", text)
+    names = re.findall(r"\b(?:nn|F|functional|torch|aten|x)\.(\w+)\(", text)
     return {name.lower().replace("_", "") for name in names} - {"rand", "randn", "parameter", "tensor", "ones", "zeros"}

@@ -14,6 +14,7 @@ from evaluator.building import Builder, Rehearsal
 from evaluator.errors import Failure, MachineError, UsageError
 from evaluator.facts import Description, Machine
 from evaluator.lanes import Lanes
+from evaluator.privacy import without_values
 from evaluator.problem import Problem
 from evaluator.process.spawner import Spawner
 from evaluator.process.worker import Worker
@@ -84,7 +85,8 @@ class Evaluator(Venue):
         except Failure as failure:
             verdict = Verdict.failed(failure)
         self._lanes.check_open()  # closing kills candidates, through no fault of theirs
-        return self._explain(verdict.model_copy(update={"backend": backend_of(source)}), settings)
+        verdict = self._explain(verdict.model_copy(update={"backend": backend_of(source)}), settings)
+        return without_values(verdict) if settings.hide_values else verdict
 
     def memcheck(self, problem: Problem, source: str, settings: Settings, verdict: Verdict) -> Verdict:
         if not self._has_tool("compute-sanitizer", settings):
@@ -92,9 +94,10 @@ class Evaluator(Venue):
         stock = not verdict.fast_build
         try:
             answer = self._hand_over(problem, source, settings, stock, "memcheck", _finished, verdict=verdict)
+            verdict = Verdict.model_validate(answer)
         except Failure as failure:
-            return Verdict.failed(failure)
-        return Verdict.model_validate(answer)
+            verdict = Verdict.failed(failure)
+        return without_values(verdict) if settings.hide_values else verdict
 
     def counters(self, problem: Problem, source: str, settings: Settings) -> dict[str, dict[str, float]]:
         if not self._has_tool("ncu", settings):

@@ -11,7 +11,7 @@ from evaluator.errors import ProblemError
 from evaluator.limits import SOURCE_BYTES
 from evaluator.overrides import apply_overrides
 from evaluator.source import parse
-from evaluator.text import digest, read_text
+from evaluator.text import digest, normalise, read_text
 
 
 class Problem(BaseModel):
@@ -20,18 +20,22 @@ class Problem(BaseModel):
     name: str
     text: str
     overrides: dict[str, Any] = {}
-    folder: Path | None = None  # where its own imports are found
+    folder: Path | None = None  # where its own imports and data are found
 
     @classmethod
     def load(cls, path: Path | str, overrides: dict[str, Any] | None = None) -> "Problem":
         path = Path(path)
-        text = read_text(path, SOURCE_BYTES).rstrip() + "\n"
+        return cls.of_text(read_text(path, SOURCE_BYTES), path).with_overrides(overrides or {})
+
+    @classmethod
+    def of_text(cls, text: str, path: Path | None = None) -> "Problem":
+        text = normalise(text).rstrip() + "\n"
         try:
             parse(text)
         except SyntaxError as error:
             where = f" (line {error.lineno})" if error.lineno else ""
-            raise ProblemError(f"{path} is not valid Python{where}: {error.msg}.") from None
-        return cls(name=path.stem, text=text, folder=path.resolve().parent).with_overrides(overrides or {})
+            raise ProblemError(f"{path or 'The problem'} is not valid Python{where}: {error.msg}.") from None
+        return cls(name=path.stem, text=text, folder=path.resolve().parent) if path else cls(name="problem", text=text)
 
     def with_overrides(self, overrides: dict[str, Any]) -> "Problem":
         overrides = {**self.overrides, **overrides}

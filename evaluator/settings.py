@@ -22,6 +22,7 @@ class Settings(BaseModel):
     build_timeout: float = Field(600, gt=0)
     memory_limit_gb: float | None = Field(None, gt=0)
     require_sandbox: bool = False
+    hide_values: bool = False
 
     @property
     def devices(self) -> list[str]:

@@ -59,6 +59,7 @@ class Verdict(BaseModel):
     labels: dict[str, str] = {}
     flags: dict[str, str] = {}  # global torch flags that the candidate set
     tuned: dict[str, Any] = {}  # the values chosen for its tunable constants
+    renamed: dict[str, str] = {}  # its names for the reference's weights, where they differ
     memcheck: str = "not run"
     fast_build: bool = False  # `load_inline` may have taken short cuts, so the stock build has yet to confirm this
 

@@ -119,6 +119,23 @@ def show(
 
 @app.command()
 @with_flags(flags.JUDGING)
+def export(
+    given: Given,
+    problem: Annotated[str, typer.Argument(metavar="PROBLEM", help="A built-in name, a file, or a solution's path.")],
+    output: Output,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE,...", help="Verify and add a shape. May be repeated.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a stored kernel as one file that patches your module."""
+    from agent.cli import exporting
+
+    raise typer.Exit(exporting.export(problem, output, shape or [], given, as_json))
+
+
+@app.command()
+@with_flags(flags.JUDGING)
 def report(given: Given, output: Output, as_json: Json = False) -> None:
     """Write the leaderboard and its evidence as one HTML page."""
     from agent.cli import reporting

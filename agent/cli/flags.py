@@ -23,6 +23,7 @@ JUDGING: Flags = {
     "build_timeout": ("SECONDS", "For one candidate's build. Default: 600."),
     "memory_limit_gb": ("GIB", "A candidate's host memory. Three quarters of the machine's, unless set."),
     "require_sandbox": (None, "Refuse to judge where the sandbox is incomplete."),
+    "hide_values": (None, "Keep the values of weights and inputs out of verdicts, and so out of prompts."),
     "ray": ("ADDRESS", "Send evaluations to this Ray cluster."),
     **WORKSPACE,
 }

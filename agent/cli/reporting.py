@@ -7,8 +7,7 @@ from agent.cli.listing import filters, workspace_in
 from agent.cli.terminal import say, say_json, tell
 from agent.report.gathering import Gathering
 from agent.report.page import render
-from agent.store.files import write_text
-from evaluator import MachineError, UsageError
+from agent.store.files import write_output
 
 _FAULTS_TOLD = 10
 
@@ -17,7 +16,7 @@ def report(output: Path, given: dict[str, Any], as_json: bool) -> int:
     workspace = workspace_in(given)
     gathering = Gathering(workspace, **filters(given))
     standings, faults = gathering.standings, gathering.faults
-    _write(output.expanduser(), render(gathering))
+    write_output(output, render(gathering))
 
     for fault in faults[:_FAULTS_TOLD]:
         tell(f"Warning: {fault}")
@@ -39,16 +38,3 @@ def report(output: Path, given: dict[str, Any], as_json: bool) -> int:
         told = (f"{count} {name.removesuffix('s') if count == 1 else name}" for name, count in counts.items())
         say(f"Wrote {output}: {', '.join(told)}.")
     return 0
-
-
-def _write(output: Path, page: str) -> None:
-    """The page replaces the file in one step, which must not happen to a device or to a link itself."""
-    try:
-        if output.exists() and not output.is_file():
-            raise UsageError(f"-o {output} is not a file. Name one, such as report.html.")
-        write_text(output.resolve(), page)
-    except (OSError, RuntimeError, MachineError) as error:
-        cause = error.__context__ or error  # the store's own advice is about workspaces
-        raise UsageError(
-            f"Can't write {output}: {getattr(cause, 'strerror', cause)}. Choose another -o FILE."
-        ) from None

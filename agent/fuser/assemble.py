@@ -37,7 +37,7 @@ def assemble(case: Case, graph: Graph, plan: Plan, tiles: dict[str, Config] | No
     ]
     derive_lines = [line for step in derive for line in _lines(step)]
     code = "\n".join([*forward, *derive_lines, *(["_build"] if cpp else [kernel.source() for kernel in kernels])])
-    arguments = describe(case.arguments)
+    arguments = describe(case.arguments, anywhere=True)
     first = next(
         (name for name, leaf in zip(graph.inputs, _leaves(case.inputs), strict=True) if torch.is_tensor(leaf)), None
     )
@@ -66,11 +66,13 @@ def assemble(case: Case, graph: Graph, plan: Plan, tiles: dict[str, Config] | No
     )
 
 
-def describe(value: Any) -> Any:
+def describe(value: Any, anywhere: bool = False) -> Any:
     """The same as the generated module's `_describe`."""
     if isinstance(value, list | tuple):
-        return [describe(item) for item in value]
-    return f"{value.device.type} {value.dtype} {list(value.shape)}" if torch.is_tensor(value) else value
+        return [describe(item, anywhere) for item in value]
+    if not torch.is_tensor(value):
+        return value
+    return f"{'any' if anywhere else value.device.type} {value.dtype} {list(value.shape)}"
 
 
 def _is_literal(value: Any) -> bool:

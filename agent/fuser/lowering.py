@@ -268,6 +268,15 @@ def _linear(x: Node, weight: Node, bias: Node | None) -> Node | None:
     return product if bias is None else product + bias
 
 
+def _matmul(x: Node, y: Node) -> Node | None:
+    return _linear(x, _transpose(y), None) if y.constant and len(y.shape) == 2 else None
+
+
+def _addmm(bias: Node, x: Node, y: Node, beta: float, alpha: float) -> Node | None:
+    product = _matmul(x, y) if beta == alpha == 1 else None
+    return product and product + bias
+
+
 def _transpose(x: Node, first: int = 0, second: int = -1) -> Node:
     order = list(range(len(x.shape)))
     order[first], order[second] = order[second], order[first]
@@ -361,7 +370,8 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     **{f"conv{rank}d": _conv for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _conv_transpose for rank in (1, 2, 3)},
     "linear": _linear,
-    "matmul": lambda x, y: _linear(x, _transpose(y), None) if y.constant and len(y.shape) == 2 else None,
+    "matmul": _matmul,
+    "addmm": _addmm,
     "t": _transpose,
     "numpy_T": lambda x: permute(x, range(len(x.shape))[::-1]),
     "transpose": _transpose,

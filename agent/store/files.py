@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from evaluator import MachineError
+from evaluator import MachineError, UsageError
 from evaluator.text import normalise
 
 
@@ -41,3 +41,15 @@ def write_text(path: Path, text: str) -> None:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def write_output(path: Path, text: str) -> None:
+    """A file that the user named. It is replaced in one step, which must not happen to a device or to a link itself."""
+    try:
+        path = path.expanduser()
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a file. Name one.")
+        write_text(path.resolve(), text)
+    except (OSError, RuntimeError, MachineError) as error:
+        cause = error.__context__ or error  # the store's own advice is about workspaces
+        raise UsageError(f"Can't write {path}: {getattr(cause, 'strerror', cause)}. Choose another file.") from None

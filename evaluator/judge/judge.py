@@ -219,6 +219,7 @@ class Judge:
             left_out=(self._checks.trials.left_out if strict else {}) | self._lost_baselines,
             labels=labels,
             flags=flags,
+            renamed={ours: theirs for ours, theirs in candidate.pairs.items() if ours != theirs},
         )
 
     def _race(self, candidate: Contender, worker: CandidateWorker) -> Race:

@@ -10,22 +10,42 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from evaluator.errors import ProblemError
+from evaluator.facts import Cost
 from evaluator.judge import variants, weights
 from evaluator.judge.comparison import Size, Spread, errors, further_than, is_discrete, spread
 from evaluator.judge.cost import size_of
 from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights, tensors_of
 from evaluator.runtime.loading import blame_problem
 from evaluator.runtime.tensors import info
+from evaluator.settings import Settings
 
 NORM_FACTOR, LARGEST_FACTOR = 2, 4
 FP32_FLOOR, TF32_FLOOR = 1e-5, 2.0**-11
-_MOST_OFF = 0.1  # a reference that is further than this from its own truth is no evidence
+MOST_OFF = 0.1  # a reference that is further than this from its own truth is no evidence
 _MOST_UNKNOWN = 1 / 3
 _SEEDS, _SEEDS_FOR_FEW_VALUES = 3, 8  # the error of a handful of values varies much more from seed to seed
 
 
 def new_seed() -> int:
     return secrets.randbits(63)
+
+
+def uses_tf32(cost: Cost, settings: Settings) -> bool:
+    return settings.tf32_convolutions and bool(
+        cost.convolution_flops or (settings.tf32_products and cost.product_flops)
+    )
+
+
+def floor_of(cost: Cost, settings: Settings) -> float:
+    """The error that is always allowed, as a share of the output's scale."""
+    # A sum of n terms in the worst honest order drifts by about sqrt(n) roundings.
+    drift = min(TF32_FLOOR, 2.0**-24 * math.sqrt(cost.longest_sum))
+    return TF32_FLOOR if uses_tf32(cost, settings) else max(FP32_FLOOR, drift)
+
+
+def limit_of(yardstick: Size, scale: Size, floor: float) -> Size:
+    limit = Size(NORM_FACTOR * yardstick.rms, LARGEST_FACTOR * yardstick.largest)
+    return limit | Size(floor * scale.rms, LARGEST_FACTOR / NORM_FACTOR * floor * scale.largest)
 
 
 @dataclass(frozen=True)
@@ -70,13 +90,8 @@ class Trials:
         self._own_scales: dict[bool, list[tuple[Size, float]]] = {}
         self._dropped: dict[Trial, str] = {}
         self.truth_arithmetic: Arithmetic = "float64"
-        cost, settings = reference.cost, reference.settings
-        self._has_tf32 = bool(
-            settings.tf32_convolutions and (cost.convolution_flops or (settings.tf32_products and cost.product_flops))
-        )
-        # A sum of n terms in the worst honest order drifts by about sqrt(n) roundings.
-        drift = min(TF32_FLOOR, 2.0**-24 * math.sqrt(cost.longest_sum))
-        self.floor = TF32_FLOOR if self._has_tf32 else max(FP32_FLOOR, drift)
+        self._has_tf32 = uses_tf32(reference.cost, reference.settings)
+        self.floor = floor_of(reference.cost, reference.settings)
         self._fixed_inputs = self._finds_fixed_inputs()
         self._declared = self._declared_variants()
         self.initial, self.own = Trial(changed_weights=False), Trial()
@@ -251,11 +266,9 @@ class Trials:
             scale, yardstick = scales[index] | own_scale, yardsticks[index]
             if unknown[index] > min(own_unknown + _MOST_UNKNOWN, 0.9):
                 raise NoEvidence("the reference is mostly not finite")
-            if yardstick.rms > _MOST_OFF * scale.rms:
+            if yardstick.rms > MOST_OFF * scale.rms:
                 raise NoEvidence("the reference is itself more than 10% off")
-            limit = Size(NORM_FACTOR * yardstick.rms, LARGEST_FACTOR * yardstick.largest)
-            floor = Size(self.floor * scale.rms, LARGEST_FACTOR / NORM_FACTOR * self.floor * scale.largest)
-            expected.append(Expected(truths[index], ignored[index], scale, limit | floor))
+            expected.append(Expected(truths[index], ignored[index], scale, limit_of(yardstick, scale, self.floor)))
         return expected
 
     def _measure(self, trial: Trial, whole: bool) -> tuple[list[torch.Tensor], list[torch.Tensor | None], list[Size]]:

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -26,7 +27,7 @@ def load_problem(problem: Problem) -> ModuleType:
     if problem.folder is not None:
         sys.path.append(str(problem.folder))
     with blame_problem(problem, "does not import"):
-        module = run_module("fusewright_problem", problem.source, f"{problem.name}.py")
+        module = run_module("fusewright_problem", problem.source, _file_of(problem))
     for name in ("Model", "get_inputs", "get_init_inputs"):
         if not callable(getattr(module, name, None)):
             raise ProblemError(
@@ -34,6 +35,10 @@ def load_problem(problem: Problem) -> ModuleType:
                 "A problem file defines `Model`, `get_inputs()` and `get_init_inputs()`."
             )
     return module
+
+
+def _file_of(problem: Problem) -> str:
+    return str((problem.folder or Path()) / f"{problem.name}.py")
 
 
 @contextmanager
@@ -48,6 +53,6 @@ def blame_problem(problem: Problem, what: str) -> Iterator[None]:
         raise ProblemError(f"Problem {problem.name} ran out of memory. Make it smaller with --set.") from None
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [f" (line {frame.lineno})" for frame in frames if frame.filename == f"{problem.name}.py"]
+        lines = [f" (line {frame.lineno})" for frame in frames if frame.filename == _file_of(problem)]
         cause = f"{type(error).__name__}: {str(error).strip()[:500]}"
         raise ProblemError(f"Problem {problem.name} {what}{''.join(lines[-1:])}: {cause}") from None

@@ -1,0 +1,124 @@
+"""fusewright from Python. Workers are separate programs, so a script needs no `__main__` guard, and notebooks work."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agent import catalogue
+from agent.bench import Bench, candidate_in
+from agent.cli.terminal import tell
+from agent.options import Options, load_options
+from agent.venues import open_venue
+from evaluator import Problem, UsageError, Venue, Verdict
+from evaluator.limits import REPLY_BYTES
+from evaluator.settings import Precision
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from agent.parts.results import Optimized
+
+_BENCHES_KEPT = 64
+_FROM_THE_MODEL = ("precision", "mode", "protocol", "set")
+
+
+def optimize(
+    model: "nn.Module",
+    example_inputs: Any,
+    *,
+    keyword_inputs: Mapping[str, Any] | None = None,
+    llm: str | None = None,
+    base_url: str | None = None,
+    command: str | None = None,
+    workspace: str | os.PathLike[str] = ".",
+    max_minutes: float | None = None,
+    max_parts: int = 8,
+    progress: Callable[[str], None] | None = tell,
+    **options: Any,
+) -> "Optimized":
+    """Put verified kernels into a copy of the model, where they make the whole of it faster.
+
+    `example_inputs` are forward()'s arguments: a tensor, a tuple, or a dictionary of keywords. The kernels are for
+    their shapes, and for the model's present device, type and mode. Without `llm` or `command`, the fuser works alone.
+    `options` are those of `fusewright run`, such as `turns=2`. docs/your-model.md has the rest.
+    """
+    from agent.parts import optimizing
+    from agent.parts.subject import Subject
+
+    if fixed := next((name for name in _FROM_THE_MODEL if name in options), None):
+        raise UsageError(
+            f"optimize() takes no `{fixed}`. It follows the model's type and mode, and torch's TF32 flags."
+        )
+    if max_parts < 1:
+        raise UsageError(f"max_parts is {max_parts}. It must be at least 1.")
+    subject = Subject(model, example_inputs, keyword_inputs)
+    named = {"model": llm, "base_url": base_url, "command": command, "workspace": workspace, "max_minutes": max_minutes}
+    given = {"device": str(subject.device), **options, **named, "protocol": "strict", "hide_values": True}
+    return optimizing.optimize(subject, _options(given), max_parts, progress or (lambda _: None))
+
+
+def evaluate(
+    problem: str | os.PathLike[str] | Problem,
+    source: str,
+    *,
+    device: str | None = None,
+    precision: Precision | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Verdict:
+    """Judge a candidate, and store nothing. A wrong one gives a verdict, never an exception.
+
+    `problem` is a built-in name, a file, or a file's text. `source` is Python or a model's whole reply. `options` are
+    those of `fusewright eval`. Workers stay warm between calls, and calls from several threads overlap.
+    """
+    if not isinstance(source, str):
+        raise UsageError(f"The source must be text, not a {type(source).__name__}. Read a file with read_text().")
+    chosen = _options({**options, "device": device, "precision": precision})
+    overrides = {**chosen.overrides, **(overrides or {})}
+    if isinstance(problem, str) and "\n" in problem:
+        problem = Problem.of_text(problem)
+    elif not isinstance(problem, Problem):
+        problem = Problem.load(catalogue.find_one(os.fspath(problem)))
+    bench = _warm().bench(problem.with_overrides(overrides), chosen)
+    return next(bench.evaluate([candidate_in(source[: REPLY_BYTES + 1])]))
+
+
+def _options(given: dict[str, Any]) -> Options:
+    return load_options({name: value for name, value in given.items() if value is not None})
+
+
+class _Warm:
+    """The venues and benches of one process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._venues: dict[tuple[str | None, Path], Venue] = {}
+        self._benches: dict[str, Bench] = {}
+
+    def bench(self, problem: Problem, options: Options) -> Bench:
+        place, key = (options.ray, options.workspace.resolve()), repr((problem, options))
+        with self._lock:
+            if place not in self._venues:
+                self._venues[place] = open_venue(options)
+            if key not in self._benches:
+                self._benches[key] = Bench(self._venues[place], problem, options)
+                if len(self._benches) > _BENCHES_KEPT:
+                    del self._benches[next(iter(self._benches))]
+            return self._benches[key]
+
+    def close(self) -> None:
+        for venue in self._venues.values():
+            venue.close()
+
+
+_by_process: dict[int, _Warm] = {}  # a forked child must neither use nor close its parent's workers
+
+
+def _warm() -> _Warm:
+    return _by_process.setdefault(os.getpid(), _Warm())
+
+
+atexit.register(lambda: _warm().close())
