@@ -6,6 +6,7 @@ import shutil
 import socket
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -86,14 +87,17 @@ def test_each_node_has_the_sandbox(nodes, cluster, tmp_path):
 
 
 def test_a_problems_files_travel_with_it(nodes, cluster):
-    (nodes.home / "places.py").write_text("import pathlib\nHERE = pathlib.Path(__file__).parent")
-    inputs = "torch.rand_like(torch.load((HERE / __file__).with_suffix('.pt')))"
-    (nodes.home / "carried.py").write_text(Task("return x * 2", inputs, top="from places import HERE").problem.text)
+    (nodes.home / "places.py").write_text("from pathlib import Path")
+    inputs = "torch.rand_like(torch.load(Path(__file__).with_suffix('.pt')))"
+    (nodes.home / "carried.py").write_text(Task("return x * 2", inputs, top="from places import Path").problem.text)
     problem = Problem.load(nodes.home / "carried.py")
     with pytest.raises(ProblemError, match=r"(?s)On node .*No such file.*gets only"):
         cluster.describe(problem, CPU)
     torch.save(torch.rand(300, 1000), nodes.home / "carried.pt")
     assert cluster.describe(problem, CPU).inputs[0].shape == [300, 1000]
+    nested = cluster.run_job("builtins:dict", cases=[(problem, 1)])["cases"][0][0]
+    assert Path(nested["folder"], "carried.pt").is_file()
+    assert Path(nested["folder"]).parent.name == "parcels"
 
 
 def test_errors_keep_their_class(cluster):
@@ -153,7 +157,7 @@ def test_a_lost_nodes_work_is_done_elsewhere(nodes, cluster):
         output, errors = command.communicate()
     assert command.returncode == 0, errors
     assert output.count('"status": "verified"') == 2
-    assert "Lost the evaluator on node doomed" in errors
+    assert errors.count("Lost the evaluator on node doomed") == 1
 
 
 def test_a_late_node_is_used(nodes, cluster):

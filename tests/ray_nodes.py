@@ -56,9 +56,9 @@ class Nodes(dict):
         self.home, self._environment = folder / "home", dict(os.environ)
         self.home.mkdir()
 
-    def start_head(self, *options):
+    def start_head(self):
         port = ADDRESS.partition(":")[2]
-        self._add("head", 1, 0, "--head", f"--port={port}", "--include-dashboard=false", *options)
+        self._add("head", 1, 0, "--head", f"--port={port}", "--include-dashboard=false")
 
     def join(self, name, cpus=1, gpus=0):
         return self._add(name, cpus, gpus, f"--address={ADDRESS}")

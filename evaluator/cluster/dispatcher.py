@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -13,7 +13,7 @@ from evaluator.cluster import parcel
 from evaluator.cluster.answers import last_line, result_of
 from evaluator.cluster.pool import Pool
 from evaluator.cluster.post import POLL_SECONDS, Post
-from evaluator.cluster.station import Shipment
+from evaluator.cluster.shipment import Shipment, replaced
 from evaluator.errors import MachineError, ProblemError, UsageError
 from evaluator.facts import Machine
 from evaluator.problem import Problem
@@ -52,27 +52,8 @@ class Dispatcher:
         devices = [value.device for value in arguments.values() if isinstance(value, Settings)]
         pool = self._pool(next(iter([*devices, *self._pools]), "auto"))
         topic = next((value.digest for value in arguments.values() if isinstance(value, Problem)), "")
-        arguments = {name: self._for_node(value, pool) for name, value in arguments.items()}
-        avoid: set[str] = set()
-        doubted = False
-        for _ in range(_MOST_LOSSES):
-            with pool.lease(topic, avoid) as post:
-                avoid.add(post.node)
-                try:
-                    payload = post.call(method, arguments)
-                    if not _may_be_the_nodes_fault(payload):
-                        return _result(payload, post)
-                    if doubted:  # it happened twice: believe it, unless this node is on its way down too
-                        time.sleep(_DYING_SECONDS)
-                        post.ping()
-                        return _result(payload, post)
-                    doubted = True
-                    continue
-                except RayError as error:
-                    cause = last_line(error)
-                    post.lose()
-            time.sleep(2 * POLL_SECONDS)  # for the pool to notice other stations that went with it
-        raise MachineError(f"Gave up after {_MOST_LOSSES} tries, as nodes kept failing. Check `ray status`.\n{cause}")
+        arguments = replaced(arguments, Settings, lambda settings: settings.on(pool.device))
+        return _carry_out(pool, topic, method, replaced(arguments, Problem, self._ship))
 
     @cached_property
     def _best_device(self) -> str:
@@ -87,19 +68,32 @@ class Dispatcher:
                 self._pools[device] = Pool(device)
             return self._pools[device]
 
-    def _for_node(self, value: Any, pool: Pool) -> Any:
-        if isinstance(value, Settings):
-            return value.on(pool.device)
-        if isinstance(value, Problem) and value.folder:
-            with self._packing:
-                return Shipment(value, *_upload(parcel.listing(value, value.folder)))
-        return value
+    def _ship(self, problem: Problem) -> Problem | Shipment:
+        with self._packing:  # calls that come together must not each upload the files
+            return Shipment.of(problem, problem.folder) if problem.folder else problem
 
 
-@lru_cache(maxsize=16)
-def _upload(listing: parcel.Listing) -> tuple[str, Any]:
-    files = parcel.read(listing)
-    return parcel.key_of(files), ray.put(files)
+def _carry_out(pool: Pool, topic: str, method: str, arguments: dict[str, Any]) -> Any:
+    avoid: set[str] = set()
+    doubted = False
+    for _ in range(_MOST_LOSSES):
+        with pool.lease(topic, avoid) as post:
+            avoid.add(post.node)
+            try:
+                payload = post.call(method, arguments)
+                if not _may_be_the_nodes_fault(payload):
+                    return _result(payload, post)
+                if doubted:  # it happened twice: believe it, unless this node is on its way down too
+                    time.sleep(_DYING_SECONDS)
+                    post.ping()
+                    return _result(payload, post)
+                doubted = True
+                continue
+            except RayError as error:
+                cause = last_line(error)
+                post.lose()
+        time.sleep(2 * POLL_SECONDS)  # for the pool to notice other stations that went with it
+    raise MachineError(f"Gave up after {_MOST_LOSSES} tries, as nodes kept failing. Check `ray status`.\n{cause}")
 
 
 def _may_be_the_nodes_fault(payload: bytes) -> bool:

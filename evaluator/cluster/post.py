@@ -92,9 +92,9 @@ class Post:
         self.refusal, self.state, self._actor = reason, "refused", None
 
     def lose(self) -> None:
-        if self.state == "ready" and self.load:
+        before, self.state = self.state, "lost"  # first, since all its callers come here at once
+        if before == "ready" and self.load:
             logger.warning("Lost the evaluator on %s. Its work will be done again.", self)
-        self.state = "lost"
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         return ray.get(getattr(self._actor, method).remote(*arguments))

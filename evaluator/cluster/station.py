@@ -1,32 +1,13 @@
 """What runs on a node: one actor for each GPU, or for all its CPUs, around an ordinary `Evaluator`."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any
 
-import ray
-
 from evaluator.client import Evaluator
-from evaluator.cluster import parcel
 from evaluator.cluster.answers import answer
+from evaluator.cluster.shipment import Shipment, replaced
 from evaluator.cluster.version import version
-from evaluator.problem import Problem
-
-
-@dataclass
-class Shipment:
-    """A problem with the files that it needs. A node fetches them only if it lacks them."""
-
-    problem: Problem
-    key: str
-    files: Any  # a reference into Ray's object store
-
-    @contextmanager
-    def unpacked(self) -> Iterator[Problem]:
-        with parcel.unpacked(self.key, lambda: ray.get(self.files)) as folder:
-            yield self.problem.model_copy(update={"folder": folder})
 
 
 class Station:
@@ -46,8 +27,5 @@ class Station:
 
     def _carry_out(self, method: str, arguments: dict[str, Any]) -> Any:
         with ExitStack() as held:
-            local = {
-                name: held.enter_context(value.unpacked()) if isinstance(value, Shipment) else value
-                for name, value in arguments.items()
-            }
+            local = replaced(arguments, Shipment, lambda shipment: held.enter_context(shipment.unpacked()))
             return getattr(self._evaluator, method)(**local)

@@ -27,7 +27,7 @@ def test_a_real_cluster(tmp_path):
     trial = subprocess.run([*with_loopback, "mount", "-t", "tmpfs", "none", tmp_path], capture_output=True, text=True)
     if trial.returncode:
         pytest.skip(f"namespaces are not allowed here: {trial.stderr.strip()}")
-    scenarios = ["-m", "pytest", "-x", "--durations=0", f"--basetemp={tmp_path}/t", "tests/cluster_scenarios.py"]
+    scenarios = ["-m", "pytest", "-x", f"--basetemp={tmp_path}/t", "tests/cluster_scenarios.py"]
     assert subprocess.run([*with_loopback, sys.executable, *scenarios], cwd=ROOT, timeout=1500).returncode == 0
 
 
