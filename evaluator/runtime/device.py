@@ -18,6 +18,8 @@ from evaluator.turns import Claim
 
 T = TypeVar("T")
 _TRIM_THRESHOLD, _MOST_MAPPINGS = -1, -4  # parameters of mallopt
+# conda's Python is built for an old glibc, and lacks os.memfd_create and these.
+_SEALABLE_AND_NOT_INHERITED, _ADD_SEALS, _NO_SHRINKING_OR_GROWING = 3, 1033, 6
 
 
 def open_device(name: str) -> "Device":
@@ -97,9 +99,10 @@ class Device:
 
     def share_memory(self, size: int) -> int:
         """A file descriptor for `size` bytes of this device's memory."""
-        descriptor = os.memfd_create("arena", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+        if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"arena", _SEALABLE_AND_NOT_INHERITED)) < 0:
+            raise OSError(ctypes.get_errno(), "memfd_create failed")
         os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING_OR_GROWING)
         return descriptor
 
     def map_memory(self, descriptor: int, size: int) -> Callable[[int, int], torch.Tensor]:
