@@ -24,7 +24,7 @@ def find(name: str) -> list[Path]:
         if "/" in name or name.endswith(".py"):
             raise UsageError(f"There is no file or folder {name}.")
         raise UsageError(f"Unknown problem '{name}'.{suggestion(name, built_in())} `fusewright problems` lists them.")
-    files = [file for file in path.glob("*.py") if not file.name.startswith(("_", "."))]
+    files = [file for file in path.glob("*.[pP][yY]") if not file.name.startswith(("_", "."))]
     if not files:
         raise UsageError(f"The folder {name} has no problem files (*.py).")
     return sorted(

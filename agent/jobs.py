@@ -18,7 +18,7 @@ _ON_A_CLUSTER = 4  # its devices are not named in the options, and it queues wha
 
 @dataclass(frozen=True)
 class Job:
-    """A venue keeps the work of one problem, so each job has its own."""
+    """A local venue keeps the work of one problem, so each job has its own."""
 
     venue: Venue
     options: Options  # with this job's devices
@@ -43,7 +43,9 @@ class Jobs:
         self._options = options
         self._stop = threading.Event()
         with ExitStack() as venues:
-            self._jobs = [Job(venues.enter_context(open_venue(own)), own) for own in deal_devices(options, count)]
+            # One connection to a cluster serves all jobs, so that it can keep their problems on separate devices.
+            shared = venues.enter_context(open_venue(options)) if options.ray and count else None
+            self._jobs = [Job(shared or venues.enter_context(open_venue(o)), o) for o in deal_devices(options, count)]
             self._venues = venues.pop_all()
 
     def __enter__(self) -> "Jobs":

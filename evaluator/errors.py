@@ -23,6 +23,13 @@ class MachineError(FusewrightError):
     """The machine lacks something, or the evaluator itself failed."""
 
 
+class WorkerError(MachineError):
+    """Trusted code failed in a worker, or the worker died. Other work can go on."""
+
+
+PASSED_ON = {kind.__name__: kind for kind in (ProblemError, UsageError, MachineError, WorkerError)}  # between processes
+
+
 class Failure(Exception):
     """Ends a candidate's evaluation. It never leaves the evaluator, which turns it into a verdict."""
 

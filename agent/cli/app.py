@@ -206,6 +206,7 @@ def main() -> None:
     logger = logging.getLogger("fusewright")
     logger.addHandler(Remarks())
     logger.setLevel(logging.INFO)
+    logger.propagate = False  # the MCP library gives the root logger a handler
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -2,7 +2,8 @@
 
 from pydantic import BaseModel
 
-from evaluator import MachineError, Problem, Settings, Venue
+from evaluator import Problem, Settings, Venue
+from evaluator.errors import WorkerError
 from evaluator.verdict import Backend
 
 AUTHOR = "fuser"
@@ -27,7 +28,7 @@ def fuse(evaluator: Venue, problem: Problem, settings: Settings) -> Fused:
     try:
         job = {"problem": problem, "settings": settings.on_one_device(), "language": language}
         answer = evaluator.run_job("agent.fuser.job:fuse", **job)
-    except MachineError as error:
+    except WorkerError as error:
         return Fused(
             programs=[], notes=[f"The fuser declined, after a fault of its own: {str(error).splitlines()[-1]}"]
         )

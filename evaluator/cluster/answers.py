@@ -7,10 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from evaluator.errors import FusewrightError, MachineError, ProblemError, UsageError
+from evaluator.errors import PASSED_ON, FusewrightError, MachineError
 from evaluator.text import normalise
-
-_ERRORS = {kind.__name__: kind for kind in (ProblemError, UsageError, MachineError)}
 
 
 class _Answer(BaseModel):
@@ -33,7 +31,7 @@ def result_of(payload: bytes) -> Any:
     """The result in an answer. Its error is raised."""
     found = _Answer.model_validate_json(payload)
     if found.error:
-        raise _ERRORS.get(found.error, MachineError)(found.message)
+        raise PASSED_ON.get(found.error, MachineError)(found.message)
     return found.result
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from evaluator.errors import MachineError, ProblemError, UsageError
+from evaluator.errors import PASSED_ON, MachineError, WorkerError
 from evaluator.process import channel
 from evaluator.process.spawner import Spawner
 
@@ -127,13 +127,12 @@ class Worker:
         """Called for a message that is no answer."""
 
     def _error(self, kind: str, message: str) -> Exception:
-        for known in (ProblemError, UsageError, MachineError):
-            if kind == known.__name__:
-                return known(message)
+        if kind in PASSED_ON:
+            return PASSED_ON[kind](message)
         if kind == "died":
             hint = " It may have run out of memory: try a smaller size with --set." if "SIGKILL" in message else ""
-            return MachineError(f"A worker of the evaluator {message}.{hint}\n{self.log_tail()}".strip())
-        return MachineError(f"The evaluator failed:\n{message}")
+            return WorkerError(f"A worker of the evaluator {message}.{hint}\n{self.log_tail()}".strip())
+        return WorkerError(f"The evaluator failed:\n{message}")
 
 
 def _describe_exit(code: int | None) -> str:
