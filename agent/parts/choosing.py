@@ -26,6 +26,7 @@ class Chooser:
         self._kept: dict[str, Found] = {}
         self._models: dict[str, Model] = {"eager": subject.copy()}
         self.when_compiled: set[str] = set()
+        self.refusals: dict[str, str] = {}
         self.notes: list[str] = []
 
     def swaps(self, when_compiled: set[str]) -> list[Swap]:
@@ -35,8 +36,8 @@ class Chooser:
             for swap in found.swaps
         ]
 
-    def offer(self, name: str, found: Found) -> str:
-        """Keep the kernel beside the earlier ones, or say why not."""
+    def offer(self, name: str, found: Found) -> None:
+        """Keep the kernel beside the earlier ones, or note why not."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", FallbackWarning)
             model = self._patched([*self.swaps(set()), *found.swaps])
@@ -45,14 +46,15 @@ class Chooser:
             except Exception as error:
                 objection = f"the whole model fails with it: {type(error).__name__}: {error}"
         if objection:
-            return objection
+            self.refusals[name] = objection
+            return
         times = race(self._subject, {"with": model, "without": self._models.get("fused", self._models["eager"])})
-        if not is_faster(times["with"], times["without"]):
+        if is_faster(times["with"], times["without"]):
+            self._kept[name], self._models["fused"] = found, model
+            self.when_compiled.add(name)
+        else:
             remarks = (str(warning.message) for warning in caught if warning.category is FallbackWarning)
-            return ". ".join(["the whole model is not measurably faster with it", *remarks])
-        self._kept[name], self._models["fused"] = found, model
-        self.when_compiled.add(name)
-        return ""
+            self.refusals[name] = ". ".join(["the whole model is not measurably faster with it", *remarks])
 
     def choose_for_compile(self) -> None:
         """A kernel is opaque to torch.compile, so even one that wins alone can lose there. Compiling is slow, so only
@@ -75,9 +77,17 @@ class Chooser:
             elif is_faster(*race(self._subject, {"with": model, "without": best}).values()):
                 best, self._models["fused_compile"], self.when_compiled = model, model, names
 
-    def times(self) -> dict[str, float]:
-        """Measured afresh, since the races that chose the winners flatter them."""
-        return {name: statistics.median(times) for name, times in race(self._subject, self._models).items()}
+    def confirm(self) -> dict[str, float]:
+        """The times, measured afresh, since the races that chose the winners flatter them. A gain must show again."""
+        times = race(self._subject, self._models)
+        if "fused" in times and not is_faster(times["fused"], times["eager"]):
+            self.refusals |= dict.fromkeys(self._kept, "the whole model's gain did not show in a second measurement")
+            self._kept.clear()
+            del times["fused"]
+        if "fused_compile" in times and not (self._kept and is_faster(times["fused_compile"], times["compile"])):
+            self.when_compiled.clear()
+            del times["fused_compile"]
+        return {name: statistics.median(own) for name, own in times.items()}
 
     def _patched(self, swaps: list[Swap]) -> nn.Module:
         apply_swaps(model := self._subject.copy(), swaps)

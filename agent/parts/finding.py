@@ -75,7 +75,8 @@ class Finder:
     def find(self) -> tuple[list[Part], list[PartResult]]:
         """The parts, costliest first, and what stays as it is."""
         self._visit("", self._model)
-        return sorted(self._parts.values(), key=lambda part: -part.share), self._declined
+        worthwhile = (part for part in self._parts.values() if part.share >= LEAST_SHARE)
+        return sorted(worthwhile, key=lambda part: -part.share), self._declined
 
     def problem(self, part: Part, folder: Path) -> Problem:
         """With its tensor file: the weights and inputs at its first place."""

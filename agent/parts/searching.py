@@ -20,7 +20,7 @@ from agent.search.budget import Budget
 from agent.search.loop import Search
 from agent.store.events import Event, Note
 from agent.store.runs import Run
-from evaluator import FusewrightError, Problem
+from evaluator import FusewrightError, MachineError, Problem
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class PartSearch:
     def carry_out(self, tasks: list[tuple[Part, Problem]]) -> dict[str, Found | str]:
         """By part: its kernel, or why it has none."""
         outcomes: dict[str, Found | str] = {}
+        faults: list[MachineError] = []
         proposer = open_proposer(self._options)
 
         def work(job: Job, task: tuple[Part, Problem]) -> None:
@@ -46,12 +47,15 @@ class PartSearch:
                 if isinstance(error, ServiceError) and not isinstance(error, PromptTooLong):
                     raise
                 outcomes[part.name] = str(error)
+                faults.extend([error] if isinstance(error, MachineError) else [])
 
         count = job_count(self._options, len(tasks))
         with closing(proposer) if proposer else nullcontext(), Jobs(self._options, count) as jobs:
             if tasks:
                 jobs.machine()
             jobs.work_through(tasks, work)
+        if faults and len(faults) == len(tasks):  # such as a missing compiler
+            raise faults[0]
         return outcomes
 
     def _search(self, job: Job, part: Part, problem: Problem, proposer: Proposer | None) -> Found | str:

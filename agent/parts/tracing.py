@@ -129,6 +129,8 @@ class _Printer:
             return f"{node.name} = {self._code(node.args[0], node.name)}[{node.args[1]}]"
         if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
             raise Unsuitable(f"uses {getattr(target, '__name__', target)}, which is no ordinary operator")
+        if target is torch.ops.aten.view.default:  # in another arithmetic, the operator before may give other strides
+            target = torch.ops.aten.reshape.default
         name = target.overloadpacket.__name__
         if "assert" in name or "sym_constrain" in name:
             return ""
@@ -168,7 +170,8 @@ class _Printer:
             self._paths[name] = path
             return f"self.{name}"
         constant = self._program.constants.get(target)
-        if not isinstance(constant, torch.Tensor) or constant.numel() > _LARGEST_LITERAL or "lifted" not in target:
+        written_out = user.startswith("lift_fresh")  # by `torch.tensor` in forward(), so it is code and no weight
+        if not isinstance(constant, torch.Tensor) or constant.numel() > _LARGEST_LITERAL or not written_out:
             raise Unsuitable("uses a tensor that is neither an input nor an attribute of a module")
         where = self._code(constant.device, user)
         return f"torch.tensor({self._code(constant.tolist(), user)}, dtype={constant.dtype}, device={where})"

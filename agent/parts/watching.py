@@ -1,5 +1,6 @@
 """Runs a model, and notes what some of its modules are given, what they return, and how long they take."""
 
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from agent.dropin.describing import Unsuitable, template_of
 from agent.dropin.runtime.layouts import gather
 from agent.parts.subject import Subject, tensors_in
 
-_RUNS = 3
+_RUNS = 5
 
 
 @dataclass
@@ -31,14 +32,13 @@ def profile(subject: Subject, model: nn.Module, modules: Iterable[nn.Module]) ->
     modules = list(modules)
     calls = watch(subject, model, modules)
     runs = [_times(subject, model, modules) for _ in range(_RUNS)]
-    total = min(run[model][0] for run in runs)
     distinct: dict[nn.Module, list[Call]] = defaultdict(list)
-    for module, own in calls.items():
-        for call, *times in zip(own, *(run[module] for run in runs), strict=False):
+    for module, made in calls.items():
+        for call, *times in zip(made, *(run[module] for run in runs), strict=False):
             alike = (other for other in distinct[module] if repr(other.takes) == repr(call.takes))
             if (first := next(alike, call)) is call:
                 distinct[module].append(call)
-            first.share += min(times) / total
+            first.share += statistics.median(own / run[model][0] for own, run in zip(times, runs, strict=True))
             first.objection = first.objection or call.objection
     return distinct
 

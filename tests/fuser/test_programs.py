@@ -57,6 +57,14 @@ def test_rewrite_is_used_and_exact(rule, layers, forward, tmp_path):
     ("layers", "forward"),
     [
         ("", "return F.max_pool2d(x * -2, 2)"),
+        (
+            "self.linear = nn.Linear(12, 12)",
+            "return torch.addmm(self.linear.bias, x.view(-1, 12), self.linear.weight).tanh()",
+        ),
+        (
+            "self.linear = nn.Linear(12, 12)",
+            "return torch.addmm(x[0, 0, :1], x.view(-1, 12), self.linear.weight, beta=2).tanh()",
+        ),
         ("", "y = x.relu()\ny[:, :2] += 1\nreturn y * 2"),
         ("", "values, indices = (x + 1).max(1)\nreturn {'values': values * 2, 'both': [indices, x]}"),
         ("", "return torch.fft.rfft(x.sin()).real.tanh()"),
