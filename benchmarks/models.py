@@ -49,7 +49,7 @@ def resnet18(on_gpu: bool) -> Example:
 
 
 def unet3d(on_gpu: bool) -> Example:
-    return UNet3d(), torch.randn(4, 1, 96, 96, 96) if on_gpu else torch.randn(2, 1, 24, 24, 24)
+    return UNet3d(), torch.randn(2, 1, 96, 96, 96) if on_gpu else torch.randn(2, 1, 24, 24, 24)
 
 
 def gpt2_block(on_gpu: bool) -> Example:

@@ -4,6 +4,7 @@ import argparse
 import os
 import tempfile
 from collections import Counter
+from contextlib import suppress
 
 import psutil
 
@@ -29,9 +30,12 @@ _BODIES = ("x.softmax(-1)", "x.log_softmax(-1).exp()", "x.sigmoid()", "os.abort(
 
 def held() -> str:
     """By this process and all its workers. Shared pages count once."""
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    memory = sum(process.memory_full_info().pss for process in processes) // MIB
-    return f"{memory} MiB, {len(processes)} processes, {sum(process.num_fds() for process in processes)} descriptors"
+    found = []
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):  # the last candidate's supervisor may be on its way out
+            found.append((process.memory_full_info().pss, process.num_fds()))
+    memory, descriptors = map(sum, zip(*found, strict=True))
+    return f"{memory // MIB} MiB, {len(found)} processes, {descriptors} descriptors"
 
 
 def main() -> None:

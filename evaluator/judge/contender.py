@@ -97,6 +97,7 @@ class Contender:
         stage = self._stage
         slots = stage.fill(inputs)
         stage.device.flush_cache()
+        stage.device.spread_threads(self.worker.pid)
         with self._running():
             start = time.perf_counter()
             answer = self.worker.call("call", inputs=slots, seed=seed, **options)

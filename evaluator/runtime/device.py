@@ -17,6 +17,7 @@ from evaluator.limits import MIB
 from evaluator.turns import Claim
 
 T = TypeVar("T")
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _TRIM_THRESHOLD, _MOST_MAPPINGS = -1, -4  # parameters of mallopt
 # conda's Python is built for an old glibc, and lacks os.memfd_create and these.
 _SEALABLE_AND_NOT_INHERITED, _ADD_SEALS, _NO_SHRINKING_OR_GROWING = 3, 1033, 6
@@ -34,9 +35,8 @@ def open_device(name: str) -> "Device":
 def _keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and the page faults on the next would swamp a timing."""
     with suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MOST_MAPPINGS, 0)
-        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        _LIBC.mallopt(_MOST_MAPPINGS, 0)
+        _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
 class Device:
@@ -47,6 +47,7 @@ class Device:
 
     def __init__(self, name: str = "cpu") -> None:
         self.name = name
+        self._cores = os.sched_getaffinity(0)
         self._filler: torch.Tensor | None = None
 
     def synchronize(self) -> None:
@@ -62,8 +63,16 @@ class Device:
         """By this process's tensors, where that is known."""
         return 0
 
+    def spread_threads(self, pid: int) -> None:
+        """Of a stopped process. Linux may wake them all on one core, where each spins as it waits for the others."""
+        with suppress(OSError):
+            if others := self._cores - {here := _LIBC.sched_getcpu()}:
+                for thread in Path(f"/proc/{pid}/task").iterdir():
+                    os.sched_setaffinity(int(thread.name), {here} if int(thread.name) == pid else others)
+
     def lead_in(self) -> None:
-        """Keep a GPU busy while the next call is launched, as a model's earlier layers would."""
+        """Before a timed call. The main thread is set free again, since what it starts inherits its cores."""
+        os.sched_setaffinity(0, self._cores)
 
     def launch_time(self, work: Callable[[], object]) -> float:
         """The milliseconds that the host needs to launch `work` in a steady stream. No caller sees less."""
@@ -99,7 +108,7 @@ class Device:
 
     def share_memory(self, size: int) -> int:
         """A file descriptor for `size` bytes of this device's memory."""
-        if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"arena", _SEALABLE_AND_NOT_INHERITED)) < 0:
+        if (descriptor := _LIBC.memfd_create(b"arena", _SEALABLE_AND_NOT_INHERITED)) < 0:
             raise OSError(ctypes.get_errno(), "memfd_create failed")
         os.ftruncate(descriptor, size)
         fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING_OR_GROWING)

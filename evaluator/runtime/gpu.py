@@ -62,7 +62,11 @@ class Gpu(Device):
     def memory_in_use(self) -> int:
         return torch.cuda.memory_allocated()
 
+    def spread_threads(self, pid: int) -> None:
+        """One thread launches the kernels."""
+
     def lead_in(self) -> None:
+        """Keep the GPU busy while the next call is launched, as a model's earlier layers would."""
         if self._context_events:
             self._idle(int(self.lead_in_ms * _CYCLES_A_MILLISECOND))
 

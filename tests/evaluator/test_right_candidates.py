@@ -1,5 +1,7 @@
 """Right candidates, of every kind that some evaluator is known to have failed."""
 
+import os
+
 import pytest
 from sources import Task, native
 
@@ -120,3 +122,10 @@ def test_right_candidate_is_verified(name, evaluator):
     assert verdict.verified, verdict.reason
     assert verdict.timing.low_ms <= verdict.time_ms <= verdict.timing.high_ms
     assert set(verdict.speedups) == {"eager"}
+
+
+def test_what_a_candidate_starts_can_use_every_core(evaluator):
+    cores = os.sched_getaffinity(0)
+    forward = f"assert os.sched_getaffinity(0) == {cores}\nreturn x * 2"
+    verdict = Task("return x * 2", "torch.randn(512, 512)").judge(evaluator, forward, top="import os")
+    assert verdict.verified, verdict.reason
