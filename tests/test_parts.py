@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from agent.dropin.runtime.chains import Unpatched
-from agent.dropin.runtime.layouts import gather
 from agent.parts import finding
 from agent.parts.checking import Truth
 from agent.parts.finding import Finder
@@ -117,8 +115,10 @@ def test_keywords_nests_literals_and_tensor_attributes(tmp_path):
     model = Function(attention, drop=nn.Dropout(), table=torch.randn(8)).eval()
     x, named = torch.randn(2, 8, 4).mT, {"mask": torch.ones(4, 4).tril().bool().expand(2, 4, 4), "scale": 0.5}
     finder, (part,), _ = find(model, x, **named)
-    (wanted,) = gather(Unpatched(model, Function.forward)(x, **named), part.places[0].call.returns)
-    torch.testing.assert_close(run_problem(finder, part, tmp_path), wanted)
+    problem = load_problem(finder.problem(part, tmp_path))
+    (x, mask), (_, other_mask) = problem.get_inputs(), problem.get_inputs()
+    torch.testing.assert_close(problem.Model(*problem.get_init_inputs())(x, mask), model(x, mask=mask)["y"][0])
+    assert not torch.equal(mask, other_mask), "a kernel could assume the mask"
     assert "add_table" in part.traced.parameters
 
 
@@ -147,6 +147,16 @@ def test_a_part_that_cannot_be_replaced_says_why_and_its_layers_still_can(functi
     _, parts, declined = find(Function(function).eval(), torch.randn(4, 8))
     assert [(result.places, reason in result.reason) for result in declined] == [(["the model (Function)"], True)]
     assert [place.path for part in parts for place in part.places] == ["linear"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_left_alone():
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), torch.jit.script(nn.Tanh())).eval()
+    _, parts, declined = find(model, torch.randn(4, 8))
+    assert ([part.places[0].label for part in parts], declined[0].reason) == (
+        ["0 > 1"],
+        "it holds a TorchScript module",
+    )
 
 
 def test_a_hook_keeps_its_layer_out_of_any_kernel():

@@ -84,6 +84,8 @@ def dense(layout: Layout) -> Layout:
 
 
 def _outline(module: nn.Module) -> Outline:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Unsuitable("holds a TorchScript module")
     ignored = set(_EVERY_MODULE)
     if not module.training:  # the judge turns dropout off, and in this mode that changes nothing
         ignored |= {"p"} if isinstance(module, nn.modules.dropout._DropoutNd) else set()

@@ -1,7 +1,7 @@
 """Divides a model into parts, from the top down: blocks that are small enough, and the chains between them."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,14 +59,14 @@ class Finder:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._model = subject, subject.copy()
         self._parts: dict[str, Part] = {}
-        self._declined: list[PartResult] = []
+        self._declined: dict[tuple[type, str], list[tuple[str, float]]] = defaultdict(list)  # by kind and reason
         self._seen: set[nn.Module] = set()
         try:
             subject.caller(self._model)()
         except Exception as error:
             raise UsageError(f"The model fails on example_inputs: {type(error).__name__}: {error}") from error
-        self._stateful, self._updated = self._effects_of_a_call()
         watchable = [module for module in self._model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+        self._stateful, self._updated = self._effects_of_a_call(watchable)
         self._calls = profile(subject, self._model, watchable)
         self._shares_by_kind: Counter[type] = Counter()
         for module, calls in self._calls.items():
@@ -75,8 +75,12 @@ class Finder:
     def find(self) -> tuple[list[Part], list[PartResult]]:
         """The parts, costliest first, and what stays as it is."""
         self._visit("", self._model)
-        worthwhile = (part for part in self._parts.values() if part.share >= LEAST_SHARE)
-        return sorted(worthwhile, key=lambda part: -part.share), self._declined
+        parts = sorted(self._parts.values(), key=lambda part: -part.share)
+        declined = [
+            PartResult([label for label, _ in places], sum(share for _, share in places), reason=reason)
+            for (_, reason), places in self._declined.items()
+        ]
+        return [part for part in parts if part.share >= LEAST_SHARE], [d for d in declined if d.share >= LEAST_SHARE]
 
     def problem(self, part: Part, folder: Path) -> Problem:
         """With its tensor file: the weights and inputs at its first place."""
@@ -131,14 +135,13 @@ class Finder:
 
     def _add(self, path: str, chain: Chain, label: str, forward: Forward, call: Call, layers: list[str] | None) -> bool:
         owner = self._model.get_submodule(path)
-        outlines = outlines_of(owner, layers)
         try:
+            outlines = outlines_of(owner, layers)
             self._check_members(owner, outlines, call)
             traced = trace(owner, forward, call, self._subject.device, self._updated)
             precision = self._precision(traced, call)
         except Unsuitable as reason:
-            if call.share >= LEAST_SHARE:
-                self._declined.append(PartResult([label], call.share, reason=f"it {reason}"))
+            self._declined[type(owner), f"it {reason}"].append((label, call.share))
             return False
         training = any(outline.training for outline in outlines.values())
         free = {*traced.parameters, *traced.updated, *filter(is_statistic, traced.weights)}
@@ -170,14 +173,14 @@ class Finder:
                 return name  # type: ignore[return-value]
         raise Unsuitable(f"works in {' and '.join(sorted(map(str, types)))}, and not in one of fp32, fp16 and bf16")
 
-    def _effects_of_a_call(self) -> tuple[dict[nn.Module, str], set[int]]:
+    def _effects_of_a_call(self, modules: list[nn.Module]) -> tuple[dict[nn.Module, str], set[int]]:
         """The modules that keep something in an attribute, with its name, and the ids of the buffers that change."""
 
         def marks(module: nn.Module) -> dict[str, tuple[Any, int]]:
             held = vars(module) | module._buffers
             return {name: (value, len(value) if isinstance(value, list | dict) else 0) for name, value in held.items()}
 
-        before = {module: marks(module) for module in self._model.modules()}
+        before = {module: marks(module) for module in modules}
         values = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
         self._subject.caller(self._model)()
         stateful = {
@@ -191,9 +194,10 @@ class Finder:
 
 def _is_small(module: nn.Module) -> bool:
     """A module that repeats a block is split, so that the block is searched once."""
-    blocks = Counter(type(inner) for inner in module.modules() if inner is not module and not is_leaf(inner))
+    inner = list(module.modules())[1:]
+    blocks = Counter(type(block) for block in inner if not is_leaf(block) and not isinstance(block, nn.Sequential))
     return sum(map(is_heavy, module.modules())) <= _MOST_HEAVY_LAYERS and max(blocks.values(), default=0) < 2
 
 
 def _snake(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_")
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", name).lower().strip("_")

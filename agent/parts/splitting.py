@@ -7,6 +7,7 @@ from types import MethodType
 from typing import Any
 
 from torch import fx, nn
+from torch.jit import ScriptModule
 
 from agent.dropin.runtime.chains import Forward, Unpatched, cut_out, forward_of, graph_of
 from agent.dropin.runtime.layouts import Layout
@@ -86,4 +87,5 @@ def _longest_chain(owner: nn.Module, nodes: list[fx.Node]) -> list[fx.Node]:
 
 def _can_join(layer: nn.Module) -> bool:
     drops = isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training and layer.p > 0
-    return is_leaf(layer) and not drops and not (layer._forward_hooks or layer._forward_pre_hooks)
+    opaque = isinstance(layer, ScriptModule) or layer._forward_hooks or layer._forward_pre_hooks
+    return is_leaf(layer) and not drops and not opaque

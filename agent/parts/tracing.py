@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,8 @@ class Model(nn.Module):
 
 def get_inputs():
     if TENSORS.exists():
-        return torch.load(TENSORS, mmap=True)["inputs"]
+        inputs = torch.load(TENSORS, mmap=True)["inputs"]{varying}
+        return inputs
     return [{input_stand_ins}]
 
 
@@ -47,6 +49,15 @@ def get_init_inputs():
         return torch.load(TENSORS, mmap=True)["weights"]
     return [{weight_stand_ins}]
 '''
+# The judge varies only floats, and a kernel must not get away with a guess at a mask or at positions.
+_VARYING = """
+        for x in inputs:
+            noise = torch.rand(x.shape, device=x.device)
+            if x.is_floating_point():
+                x *= 1 - noise / 10
+            else:
+                x.copy_(x.flatten()[noise.flatten().argsort()].view(x.shape))
+                x.masked_fill_(torch.rand_like(noise) < 0.1, 0)"""
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,9 @@ def trace(owner: nn.Module, forward: Forward, call: Call, device: torch.device, 
         raise Unsuitable("takes tensors from another device")
     try:
         inputs = tuple(layout.empty(device) for layout in layouts)
-        program = torch.export.export(Unpatched(owner, flat), inputs, strict=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # advice on exporting, which the user has not asked for
+            program = torch.export.export(Unpatched(owner, flat), inputs, strict=False)
     except Exception as error:
         first_line = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise Unsuitable(f"can't be traced by torch.export: {first_line[:200]}") from None
@@ -117,6 +130,7 @@ class _Printer:
             holding="".join(f"\n        {line}" for line in holding),
             inputs=", ".join(["self", *inputs]),
             body="\n".join(f"        {line}" for line in lines),
+            varying=_VARYING * any(not layout.dtype.is_floating_point for layout in layouts),
             input_stand_ins=_listed([_stand_in(layout, "normal_()") for layout in layouts]),
             weight_stand_ins=_listed([_weight_stand_in(name, layout_of(w)) for name, w in weights.items()]),
         )
