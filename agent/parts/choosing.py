@@ -68,14 +68,20 @@ class Chooser:
             self.notes.append(f"torch.compile fails on the model: {_first_line(error)}")
             return
         for names in filter(None, [winners] if winners == usable else [winners, usable]):
+            case = f"Under torch.compile, with {len(names)} of {len(self._kept)} kernels"
             try:
                 model, objection = self._compiled(self._patched(self.swaps(names)))
             except Exception as error:
                 objection = _first_line(error)
             if objection:
-                self.notes.append(f"Under torch.compile, with {', '.join(sorted(names))}: {objection}")
-            elif is_faster(*race(self._subject, {"with": model, "without": best}).values()):
+                self.notes.append(f"{case}: {objection}")
+                continue
+            times = race(self._subject, {"with": model, "without": best})
+            if is_faster(times["with"], times["without"]):
                 best, self._models["fused_compile"], self.when_compiled = model, model, names
+            else:
+                ours, theirs = map(statistics.median, times.values())
+                self.notes.append(f"{case}: {ours:.4g} ms against {theirs:.4g} ms, which is no sure gain.")
 
     def confirm(self) -> dict[str, float]:
         """The times, measured afresh, since the races that chose the winners flatter them. A gain must show again."""

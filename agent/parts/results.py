@@ -75,5 +75,7 @@ class Optimized:
                 others = [other for other in ("eager", "compile") if other != name and other in self.times_ms]
                 ratios = "".join(f"  {self.times_ms[other] / time:.2f}x {_TITLES[other]}" for other in others)
                 lines.append(f"  {title:32}{time:9.4g} ms{ratios}")
+            elif name == "fused" or (name == "fused_compile" and "compile" in self.times_ms):
+                lines.append(f"  {title:32}the same, since none is used")
         parts = ["", "Its parts, by their share of the time", *map(str, self.parts)] if self.parts else []
         return printable("\n".join([*lines, *self.notes, *parts]))

@@ -73,7 +73,18 @@ def test_rewrite_is_used_and_exact(rule, layers, forward, tmp_path):
         ("self.net = nn.Sequential(nn.Conv2d(6, 6, 3, groups=2), nn.ReLU(True), nn.PReLU(6))", "return self.net(x)"),
         (CONV + "\nself.skip = nn.Conv2d(6, 8, 1)", "return (self.conv(x).relu() + self.skip(x)).tanh()"),
     ],
-    ids=["decreasing", "slice update", "indices", "unknown operator", "NaNs", "masks", "groups", "two convolutions"],
+    ids=[
+        "decreasing",
+        "addmm",
+        "scaled addmm",
+        "slice update",
+        "indices",
+        "unknown operator",
+        "NaNs",
+        "masks",
+        "groups",
+        "two convolutions",
+    ],
 )
 def test_awkward_graph(layers, forward, language, tmp_path):
     assert check(problem_text(layers, forward, IMAGE), tmp_path, language)

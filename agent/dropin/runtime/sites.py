@@ -12,7 +12,7 @@ import torch
 from agent.dropin.runtime.chains import Forward, Unpatched
 from agent.dropin.runtime.layouts import PLAIN_TENSORS, fill, gather, layouts_in, made_up
 from agent.dropin.runtime.swaps import Swap, allows_tf32, architecture_of, tensor_digest
-from agent.dropin.runtime.twins import construct_twin, give_weights
+from agent.dropin.runtime.twins import can_share, construct_twin, give_weights
 
 Tensors = list[torch.Tensor]
 
@@ -118,6 +118,8 @@ class Site:
         for (name, layout), weight in zip(kernel.weights.items(), weights, strict=True):
             if not layout.fits(weight) or (layout.device == device.type and weight.device != device):
                 return "the weights' shapes, types, layouts or devices are not those that were verified"
+            if name in kernel.updated and not can_share(weight):
+                return f"the kernel can't update {name} where it lies"
             if name in kernel.fixed and tensor_digest(weight) != kernel.fixed[name]:
                 return f"the kernel was verified for other values of {name}"
         try:

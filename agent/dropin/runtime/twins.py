@@ -27,11 +27,15 @@ def load_source(source: str) -> ModuleType:
     return sys.modules[name]
 
 
+def can_share(weight: torch.Tensor) -> bool:
+    return not (weight.is_inference() or weight.data_ptr() % ALIGNMENT)
+
+
 def construct_twin(kernel: Kernel, weights: list[torch.Tensor], device: torch.device) -> torch.nn.Module:
     with torch.random.fork_rng(devices=[device] * (device.type == "cuda")), torch.device("cpu"):
         factory = load_source(kernel.source).ModelNew
         if kernel.problem is None:
-            arguments = [w.clone() if w.is_inference() or w.data_ptr() % ALIGNMENT else w.detach() for w in weights]
+            arguments = [w.detach() if can_share(w) else w.clone() for w in weights]
         else:
             make_arguments = load_source(kernel.problem).get_init_inputs
             torch.default_generator.manual_seed(CONSTRUCTION_SEED)
