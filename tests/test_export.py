@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import io
+import runpy
 import subprocess
 import sys
 import sysconfig
@@ -238,6 +239,11 @@ def test_under_torch_compile(models):
             model.mask.logical_not_()
         assert_falls_back(plain, compiled, torch.randn(8, 16), "mask")
     assert_falls_back(plain.train(), compiled.train(), torch.randn(8, 16), "eval mode")
+
+
+def test_loaded_by_its_path_it_still_compiles(workspace, models):
+    patched, x = runpy.run_path(workspace / "fast.py")["patch"](copy.deepcopy(models[0])), torch.randn(8, 16)
+    torch.testing.assert_close(fused(torch.compile(patched, fullgraph=True, backend="aot_eager"), x), models[0](x))
 
 
 def test_it_runs_where_only_torch_is_installed(workspace, tmp_path):

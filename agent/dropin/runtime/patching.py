@@ -1,5 +1,6 @@
 """Gives modules a new forward. Their classes, parameters and state_dict stay as they are."""
 
+import sys
 from collections.abc import Sequence
 from types import MethodType
 from typing import Any
@@ -18,6 +19,8 @@ def apply_swaps(model: torch.nn.Module, swaps: Sequence[Swap]) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"patch() takes a torch.nn.Module, not a {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    if getattr(sys.modules.get(__name__), "__dict__", None) is not globals():
+        globals().pop("__name__", None)  # this file was loaded by its path, so torch.compile must not import it by name
     warned: set[str] = set()
     placed: list[Swap] = []
     for path, module in model.named_modules():
