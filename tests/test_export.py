@@ -126,6 +126,7 @@ def test_it_follows_new_weights(models):
         lambda model: model.load_state_dict({name: value + 1 if "norm" in name else value for name, value in model.state_dict().items()}),
         lambda model: setattr(model.linear, "weight", nn.Parameter(torch.eye(16))),
         lambda model: model.norm.running_var.mul_(3),
+        lambda model: model.linear.weight.data.mul_(2),
     ]  # fmt: skip
     for change in changes:
         for model in models:

@@ -111,7 +111,7 @@ def _result(payload: bytes, post: Post) -> Any:
     try:
         return result_of(payload)
     except MachineError as error:
-        raise MachineError(f"On {post}: {error}") from None
+        raise type(error)(f"On {post}: {error}") from None
     except ProblemError as error:
         if not _LACKS_A_FILE.search(str(error)):
             raise

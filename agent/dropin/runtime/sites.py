@@ -124,7 +124,7 @@ class Site:
                 return f"the kernel was verified for other values of {name}"
         try:
             with _on(device), torch.inference_mode(False), torch.no_grad():
-                moved = not self._held or self._held[0].device != device
+                moved = not weights or [w.data_ptr() for w in weights] != [w.data_ptr() for w in self._held]
                 if self._twin is None or self._twin in self._captured or kernel.problem is None or moved:
                     self._twin = construct_twin(kernel, weights, device)
                 give_weights(self._twin, kernel, weights)

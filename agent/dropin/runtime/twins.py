@@ -49,8 +49,14 @@ def construct_twin(kernel: Kernel, weights: list[torch.Tensor], device: torch.de
 
 
 def give_weights(twin: torch.nn.Module, kernel: Kernel, weights: list[torch.Tensor]) -> None:
+    """It shares their memory where it can. Either way it sees a new `_version`, and renews what it derives."""
     own = dict([*twin.named_parameters(), *twin.named_buffers()])
     for name, weight in zip(kernel.weights, weights, strict=True):
         partner = own.get(kernel.partners.get(name, ""))
-        if partner is not None and partner.data_ptr() != weight.data_ptr():
+        if partner is None or (kernel.problem is None and partner.data_ptr() == weight.data_ptr()):
+            continue
+        if kernel.problem and can_share(weight) and kernel.weights[name].fits(partner):
+            partner.data = weight.detach()
+            torch.autograd.graph.increment_version(partner)
+        else:
             partner.copy_(weight.reshape(partner.shape))
