@@ -18,6 +18,7 @@ from agent.parts.searching import Found
 from agent.parts.subject import Subject
 
 Model = Callable[..., Any]
+_NO_GAIN = "the whole model is not measurably faster with it"
 
 
 class Chooser:
@@ -36,25 +37,16 @@ class Chooser:
             for swap in found.swaps
         ]
 
-    def offer(self, name: str, found: Found) -> None:
-        """Keep the kernel beside the earlier ones, or note why not."""
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", FallbackWarning)
-            model = self._patched([*self.swaps(set()), *found.swaps])
-            try:
-                objection = self._truth.objection(self._truth.results(model))
-            except Exception as error:
-                objection = f"the whole model fails with it: {type(error).__name__}: {error}"
-        if objection:
-            self.refusals[name] = objection
-            return
-        times = race(self._subject, {"with": model, "without": self._models.get("fused", self._models["eager"])})
-        if is_faster(times["with"], times["without"]):
-            self._kept[name], self._models["fused"] = found, model
-            self.when_compiled.add(name)
-        else:
-            remarks = (str(warning.message) for warning in caught if warning.category is FallbackWarning)
-            self.refusals[name] = ". ".join(["the whole model is not measurably faster with it", *remarks])
+    def choose(self, kernels: dict[str, Found]) -> None:
+        """One at a time, in order. Gains that are each lost in the noise can add up, so the rest then try together."""
+        for name, found in kernels.items():
+            if objection := self._offer({name: found}):
+                self.refusals[name] = objection
+        rest = {name: kernels[name] for name, objection in self.refusals.items() if objection == _NO_GAIN}
+        rest = {name: found for name, found in rest.items() if found.vetted.verdict.speedups["eager"] > 1}
+        if len(rest) > 1 and not self._offer(rest):
+            self.refusals = {name: objection for name, objection in self.refusals.items() if name not in rest}
+        self.when_compiled = set(self._kept)
 
     def choose_for_compile(self) -> None:
         """A kernel is opaque to torch.compile, so even one that wins alone can lose there. Compiling is slow, so only
@@ -94,6 +86,23 @@ class Chooser:
             self.when_compiled.clear()
             del times["fused_compile"]
         return {name: statistics.median(own) for name, own in times.items()}
+
+    def _offer(self, kernels: dict[str, Found]) -> str:
+        """Keep the kernels beside the earlier ones, or say why not."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", FallbackWarning)
+            model = self._patched([swap for found in (self._kept | kernels).values() for swap in found.swaps])
+            try:
+                if objection := self._truth.objection(self._truth.results(model)):
+                    return objection
+            except Exception as error:
+                return f"the whole model fails with it: {_first_line(error)}"
+        times = race(self._subject, {"with": model, "without": self._models.get("fused", self._models["eager"])})
+        if not is_faster(times["with"], times["without"]):
+            return ". ".join([_NO_GAIN, *(str(each.message) for each in caught if each.category is FallbackWarning)])
+        self._kept |= kernels
+        self._models["fused"] = model
+        return ""
 
     def _patched(self, swaps: list[Swap]) -> nn.Module:
         apply_swaps(model := self._subject.copy(), swaps)

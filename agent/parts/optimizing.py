@@ -34,8 +34,7 @@ def optimize(subject: Subject, options: Options, most_parts: int, say: Callable[
 
         say("Checking and timing the whole model")
         winners = [(part, found) for part in parts if isinstance(found := outcomes.get(part.name), Found)]
-        for part, found in sorted(winners, key=lambda pair: -_gain(*pair)):
-            chooser.offer(part.name, found)
+        chooser.choose({part.name: found for part, found in sorted(winners, key=lambda pair: -_gain(*pair))})
         if "compile" in options.baselines:
             say("Comparing with torch.compile")
             chooser.choose_for_compile()

@@ -13,7 +13,7 @@ from agent.parts.subject import Subject
 from evaluator.judge.timing import median_interval
 from evaluator.turns import Turns
 
-_SAMPLE_SECONDS, _SECONDS_EACH = 0.02, 1.0
+_SAMPLE_SECONDS, _SECONDS_EACH = 0.02, 3.0
 _FEWEST_ROUNDS, _MOST_ROUNDS = 9, 60
 _LEAST_GAIN = 1.005
 
