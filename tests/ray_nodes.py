@@ -3,24 +3,20 @@
 import os
 import subprocess
 import sys
-import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from textwrap import dedent
 
 import psutil
+import waiting
 
 assert all(name == "lo" or not card.isup for name, card in psutil.net_if_stats().items()), "needs a network namespace"
 
 ADDRESS = "127.0.0.2:6379"  # Ray would replace 127.0.0.1 with an outer address
 
 
-def wait_for(find):
-    deadline = time.monotonic() + 180
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
+wait_for = partial(waiting.wait_for, seconds=180)
 
 
 class Node:

@@ -12,7 +12,7 @@ from agent.cli.suite_display import SuiteDisplay
 from agent.cli.terminal import tell
 from agent.jobs import Job, Jobs, job_count
 from agent.options import Options, load_options
-from agent.proposers.base import Proposer, ServiceError
+from agent.proposers.base import ServiceError
 from agent.proposers.choice import open_proposer
 from agent.search.budget import Budget
 from agent.search.loop import Search
@@ -66,7 +66,7 @@ def _resumed_options(given: dict[str, Any], saved: dict[str, Any]) -> Options:
 
 def _search_one(problem: Path | Run, options: Options, as_json: bool) -> int:
     budget = Budget(options)
-    with _proposer(options) as proposer, open_venue(options) as venue, Display(as_json) as display:
+    with open_proposer(options) as proposer, open_venue(options) as venue, Display(as_json) as display:
         bench = prepare(Job(venue, options), problem)
         display.say(heading(bench))
         run = problem if isinstance(problem, Run) else bench.start_run(display)
@@ -79,7 +79,7 @@ def _search_one(problem: Path | Run, options: Options, as_json: bool) -> int:
 
 def _search_suite(suite: Suite, options: Options, as_json: bool) -> int:
     command = _resume_command(suite.id, options)
-    with _proposer(options) as proposer, suite.claimed(), Display(as_json) as display:
+    with open_proposer(options) as proposer, suite.claimed(), Display(as_json) as display:
         search = SuiteSearch(suite, options, proposer)
         count = job_count(options, len(search.open_members))
         observer = SuiteDisplay(display, search, mixed=count > 1)
@@ -92,16 +92,6 @@ def _search_suite(suite: Suite, options: Options, as_json: bool) -> int:
         observer.sum_up(command)
     failed = not all(map(search.best, suite.members))
     return max((error.exit_code for error in search.errors.values()), default=int(failed))
-
-
-@contextmanager
-def _proposer(options: Options) -> Iterator[Proposer | None]:
-    proposer = open_proposer(options)
-    try:
-        yield proposer
-    finally:
-        if proposer:
-            proposer.close()
 
 
 @contextmanager

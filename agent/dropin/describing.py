@@ -1,7 +1,7 @@
 """Writes down what a kernel was verified for."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -70,11 +70,16 @@ def kernel_of(
         outputs=tree_map_only(Layout, dense, outputs),
         weights={name: layout_of(weight) for name, weight in weights.items()},
         partners={name: verdict.renamed.get(name, name) for name in weights if name in free},
-        fixed={name: tensor_digest(w) for name, w in weights.items() if name not in free and name not in updated},
+        fixed=fixed_digests(weights, [*free, *updated]),
         updated=updated,
         tolerance=_SANITY_FACTOR * max(trial.error_limit for trial in verdict.trials),
         any_stream=vetted.any_stream,
     )
+
+
+def fixed_digests(weights: dict[str, torch.Tensor], varying: Container[str]) -> dict[str, str]:
+    """Of the weights that the judge never changes, on whose values a kernel may therefore rely."""
+    return {name: tensor_digest(w) for name, w in weights.items() if name not in varying and not is_statistic(name)}
 
 
 def dense(layout: Layout) -> Layout:

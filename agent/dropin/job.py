@@ -1,7 +1,5 @@
 """A job for a worker, since it runs the problem: vetted kernels in, an exported file's text out."""
 
-import torch
-
 from agent.dropin.describing import Unsuitable, kernel_of, outlines_of, template_of
 from agent.dropin.runtime.layouts import layouts_in
 from agent.dropin.runtime.swaps import Swap
@@ -10,6 +8,7 @@ from agent.dropin.writing import file_text
 from evaluator import Problem, ProblemError, Settings
 from evaluator.judge.reference import Reference
 from evaluator.runtime.device import open_device
+from evaluator.runtime.messages import tensor_attributes
 from evaluator.runtime.policy import apply_policy
 
 
@@ -33,13 +32,8 @@ def _swap(reference: Reference, vetted: Vetted) -> Swap:
     takes, returns = template_of(inputs, "takes"), template_of(model(*inputs), "returns")
     if not layouts_in(takes):
         raise Unsuitable("takes no tensor")
-    attributes = {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, torch.Tensor)
-    }
-    weights = {n: w for n, w in (reference.initial | attributes).items() if not n.endswith("num_batches_tracked")}
+    held = reference.initial | tensor_attributes(model)
+    weights = {n: w for n, w in held.items() if not n.endswith("num_batches_tracked")}
     tf32 = {
         "conv": settings.tf32_convolutions and settings.on_gpu,
         "matmul": settings.tf32_products and settings.on_gpu,

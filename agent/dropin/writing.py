@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agent.dropin.runtime.swaps import Swap
+from agent.fuser.trace import Code
 
 _RUNTIME = Path(__file__).parent / "runtime"
 _MODULES = ("layouts", "swaps", "twins", "chains", "sites", "calls", "patching")
@@ -27,22 +28,17 @@ _PATCH = '''def patch(model):
 '''
 
 
-class _Code(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
 def file_text(swaps: Sequence[Swap]) -> str:
     kernels = list({id(swap.kernel): swap.kernel for swap in swaps}.values())
-    names: dict[int, Any] = {id(kernel): _Code(f"KERNELS[{number}]") for number, kernel in enumerate(kernels)}
+    names: dict[int, Any] = {id(kernel): Code(f"KERNELS[{number}]") for number, kernel in enumerate(kernels)}
     short = [dataclasses.replace(swap, kernel=names[id(swap.kernel)]) for swap in swaps]
     imports, bodies = {"from math import inf"}, []
     for name in _MODULES:
         text = (_RUNTIME / f"{name}.py").read_text(encoding="utf-8")
-        docstring, *statements = ast.parse(text).body
-        found = [statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
+        tree = ast.parse(text)
+        found = [statement for statement in tree.body if isinstance(statement, ast.Import | ast.ImportFrom)]
         imports |= {line for line in map(ast.unparse, found) if not line.startswith("from agent")}
-        title = re.sub(r"(?m)^", "# ", ast.literal_eval(ast.unparse(docstring)))
+        title = re.sub(r"(?m)^", "# ", ast.get_docstring(tree) or "")
         bodies.append(f"{title}\n\n" + "\n".join(text.split("\n")[found[-1].end_lineno :]).strip())
     head = "\n".join([_HEAD, "", *sorted(imports, key=lambda line: (line.startswith("from"), line))])
     return "\n\n\n".join([head, *bodies, f"KERNELS = {_code(kernels)}", f"SWAPS = {_code(short)}", _PATCH])

@@ -57,7 +57,7 @@ def _is_simple(node: fx.Node) -> bool:
     return unshared and _out_of_place(node.target) is not None
 
 
-class _Code(str):
+class Code(str):
     """Text that stands for itself inside a printed argument list."""
 
     def __repr__(self) -> str:
@@ -100,7 +100,7 @@ class _Tracer:
             return value
         if spec.kind == InputKind.USER_INPUT:
             return make("input", (), value.shape, value.dtype, f"{node.name}_in")
-        if _has_attribute(self._model, spec.target):
+        if has_attribute(self._model, spec.target):
             path = "".join(
                 f".{part}" if part.isidentifier() else f"._modules[{part!r}]" for part in spec.target.split(".")
             )
@@ -112,7 +112,7 @@ class _Tracer:
             raise Declined("forward() uses a large tensor that is neither an input nor an attribute of the model")
         if constant.ndim == 0 and constant.dtype in self._types:
             return scalar(constant.item())
-        code = f"torch.tensor({_literal(constant.tolist())}, dtype={constant.dtype}, device=device)"
+        code = f"torch.tensor({literal(constant.tolist())}, dtype={constant.dtype}, device=device)"
         return make("call", (), constant.shape, constant.dtype, code)
 
     def _read(self, arguments: Any) -> Any:
@@ -209,10 +209,10 @@ class _Tracer:
     def _as_code(self, value: Any, arguments: list[Node]) -> Any:
         if isinstance(value, Node):
             arguments.append(value)
-            return _Code(f"\0{len(arguments) - 1}\1")
+            return Code(f"\0{len(arguments) - 1}\1")
         if isinstance(value, torch.device):
-            return _Code("device")
-        return _Code(_literal(value)) if isinstance(value, float) else value
+            return Code("device")
+        return Code(literal(value)) if isinstance(value, float) else value
 
     def _update(self, target: Node, code: str, *values: Node) -> None:
         self._updates[target] = make("update", [target, *values], target.shape, target.dtype, code)
@@ -237,16 +237,16 @@ def _in_schema_order(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         yield args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
 
 
-def _has_attribute(model: nn.Module, path: str) -> bool:
+def has_attribute(model: nn.Module, path: str) -> bool:
     try:
         return isinstance(operator.attrgetter(path)(model), torch.Tensor)
     except AttributeError:
         return False
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
+        return f"[{', '.join(map(literal, value))}]"
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 

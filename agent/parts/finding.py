@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from agent.dropin.describing import Unsuitable, outlines_of
+from agent.dropin.describing import Unsuitable, fixed_digests, outlines_of
 from agent.dropin.runtime.chains import Forward
 from agent.dropin.runtime.layouts import layouts_in
 from agent.dropin.runtime.patching import has_foreign_forward
-from agent.dropin.runtime.swaps import Outline, tensor_digest
+from agent.dropin.runtime.swaps import Outline
 from agent.parts.results import PartResult
 from agent.parts.splitting import Chain, chains_in, is_heavy, is_leaf, taken_apart
 from agent.parts.subject import Subject
 from agent.parts.tracing import Traced, trace
 from agent.parts.watching import Call, profile, watch
 from evaluator import Problem, UsageError
-from evaluator.judge.weights import is_statistic
 from evaluator.runtime.policy import HALF_TYPES
 from evaluator.settings import Precision
 from evaluator.text import digest
@@ -144,8 +143,7 @@ class Finder:
             self._declined[type(owner), f"it {reason}"].append((label, call.share))
             return False
         training = any(outline.training for outline in outlines.values())
-        free = {*traced.parameters, *traced.updated, *filter(is_statistic, traced.weights)}
-        fixed = [tensor_digest(weight) for name, weight in traced.weights.items() if name not in free]
+        fixed = list(fixed_digests(traced.weights, [*traced.parameters, *traced.updated]).values())
         key = digest(repr((traced.text, training, fixed, layouts_in(call.returns))))
         named = not chain and not isinstance(owner, nn.Sequential)
         stem = _snake(type(owner).__name__) if named else "_".join(list(dict.fromkeys(traced.operators))[:4])

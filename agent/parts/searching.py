@@ -1,7 +1,6 @@
 """Searches on the parts, within one budget."""
 
 from collections.abc import Callable
-from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 
 from agent.bench import Bench
@@ -14,7 +13,7 @@ from agent.dropin.writing import file_text
 from agent.jobs import Job, Jobs, job_count
 from agent.options import Options
 from agent.parts.finding import Part
-from agent.proposers.base import PromptTooLong, Proposer, ServiceError
+from agent.proposers.base import Proposer, affects_every_problem
 from agent.proposers.choice import open_proposer
 from agent.search.budget import Budget
 from agent.search.loop import Search
@@ -37,20 +36,19 @@ class PartSearch:
         """By part: its kernel, or why it has none."""
         outcomes: dict[str, Found | str] = {}
         faults: list[MachineError] = []
-        proposer = open_proposer(self._options)
 
         def work(job: Job, task: tuple[Part, Problem]) -> None:
             part, problem = task
             try:
                 outcomes[part.name] = self._search(job, part, problem, proposer)
             except FusewrightError as error:
-                if isinstance(error, ServiceError) and not isinstance(error, PromptTooLong):
+                if affects_every_problem(error):
                     raise
                 outcomes[part.name] = str(error)
                 faults.extend([error] if isinstance(error, MachineError) else [])
 
         count = job_count(self._options, len(tasks))
-        with closing(proposer) if proposer else nullcontext(), Jobs(self._options, count) as jobs:
+        with open_proposer(self._options) as proposer, Jobs(self._options, count) as jobs:
             if tasks:
                 jobs.machine()
             jobs.work_through(tasks, work)

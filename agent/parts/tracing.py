@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind
 from agent.dropin.describing import Unsuitable, dense, layout_of
 from agent.dropin.runtime.chains import Forward, Unpatched
 from agent.dropin.runtime.layouts import Layout, fill, gather, layouts_in
+from agent.fuser.trace import has_attribute, literal
 from agent.parts.watching import Call
 from evaluator.judge.weights import is_statistic
 
@@ -172,12 +173,12 @@ class _Printer:
             return f"[{', '.join(self._code(item, user) for item in value)}]"
         if isinstance(value, torch.device):
             return "device" if value.type == self._device.type else repr(str(value))
-        return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
+        return literal(value)
 
     def _weight(self, node: fx.Node, user: str) -> str:
         """Named after its first use, so that equal parts give equal text wherever they lie."""
         target = self._specs[node].target or ""
-        if target.startswith("owner.") and _is_held(self._owner, path := target.removeprefix("owner.")):
+        if target.startswith("owner.") and has_attribute(self._owner, path := target.removeprefix("owner.")):
             name = f"{user.rstrip('_')}_{re.sub(r'[^A-Za-z0-9_]', '_', path.rpartition('.')[2])}"
             while name in self._paths:
                 name = f"other_{name}"
@@ -194,13 +195,6 @@ class _Printer:
 def _results(node: fx.Node) -> list[Any]:
     value = node.meta.get("val")
     return [item for item in (value if isinstance(value, tuple | list) else [value]) if item is not None]
-
-
-def _is_held(owner: nn.Module, path: str) -> bool:
-    try:
-        return isinstance(operator.attrgetter(path)(owner), torch.Tensor)
-    except AttributeError:
-        return False
 
 
 def _weight_stand_in(name: str, layout: Layout) -> str:

@@ -17,6 +17,10 @@ class PromptTooLong(ServiceError):
     """A shorter prompt may pass."""
 
 
+def affects_every_problem(error: FusewrightError) -> bool:
+    return isinstance(error, ServiceError) and not isinstance(error, PromptTooLong)
+
+
 class Usage(BaseModel):
     input_tokens: int = 0
     output_tokens: int = 0

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from agent.bench import Bench
 from agent.jobs import Job, Jobs
 from agent.options import Options
-from agent.proposers.base import PromptTooLong, Proposer, ServiceError, Usage
+from agent.proposers.base import Proposer, Usage, affects_every_problem
 from agent.results import Line, result_line, summarise
 from agent.search.budget import Budget
 from agent.search.loop import Search
@@ -127,8 +127,8 @@ class SuiteSearch:
             self._save()
             return Search(bench, run, self._proposer, self.budget).carry_out()
         except FusewrightError as error:
-            if isinstance(error, ServiceError) and not isinstance(error, PromptTooLong):
-                raise  # every other problem would meet it too
+            if affects_every_problem(error):
+                raise
             return error
 
     def _reopen(self, member: Member) -> Run | None:

@@ -18,7 +18,7 @@ from evaluator.problem import Problem
 from evaluator.runtime import policy
 from evaluator.runtime.device import Device
 from evaluator.runtime.loading import blame_problem, load_problem
-from evaluator.runtime.messages import describe_weights, named_weights
+from evaluator.runtime.messages import describe_weights, named_weights, tensor_attributes
 from evaluator.runtime.tensors import dense_info, flatten
 from evaluator.settings import Settings
 
@@ -102,12 +102,7 @@ class Reference:
 
     def _state(self, weights: Weights) -> Weights:
         """Copies of all that a call might update, so that no run affects the next."""
-        attributes = {
-            f"{prefix}.{name}".lstrip("."): value
-            for prefix, module in self.model.named_modules()
-            for name, value in vars(module).items()
-            if isinstance(value, torch.Tensor)
-        }
+        attributes = tensor_attributes(self.model)
         return {
             name: value if name in self.parameters else value.clone() for name, value in (attributes | weights).items()
         }

@@ -34,6 +34,16 @@ def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: weight for name, weight in named if not nn.parameter.is_lazy(weight)}
 
 
+def tensor_attributes(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that are neither parameters nor buffers."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
 def describe_weights(model: nn.Module) -> list[WeightInfo]:
     described = []
     for name, weight in named_weights(model).items():

@@ -5,12 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 from sources import CPU, Task, native
+from waiting import wait_for
 
 from evaluator import Evaluator
 from evaluator.cache import Build
@@ -24,14 +24,6 @@ ROOT = Path(__file__).parents[2]
 def full_sandbox(evaluator):
     if evaluator.machine("cpu").isolation.level != "full":
         pytest.skip("this kernel lacks Landlock or seccomp")
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 90
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
 
 
 @pytest.mark.parametrize(
