@@ -23,7 +23,7 @@ def load(source, folder):
     return module
 
 
-def prepare(source, folder, language, training=True):
+def prepare(source, folder, language, training=True, precision="tf32"):
     """The model, with weights away from their defaults, its inputs, and its programs."""
     device = TRITON_DEVICE if language == "triton" else "cpu"
     problem = load(source, folder)
@@ -34,7 +34,7 @@ def prepare(source, folder, language, training=True):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * (0.5 if parameter.squeeze().ndim <= 1 else 0)
-        settings = Settings(device=device, precision="tf32" if language == "triton" else "fp32")
+        settings = Settings(device=device, precision=precision if language == "triton" else "fp32")
         return model, arguments, inputs, compile_model(model, source, arguments, inputs, settings, language)
 
 
@@ -45,8 +45,8 @@ def instantiate(program, model, arguments, folder, tiles=None):
 
 
 @torch.no_grad()
-def check(source, folder, language, training=True, scale=1.0, choose=lambda configs: configs[0]):
-    model, arguments, inputs, programs = prepare(source, folder, language, training)
+def check(source, folder, language, training=True, scale=1.0, choose=lambda configs: configs[0], precision="tf32"):
+    model, arguments, inputs, programs = prepare(source, folder, language, training, precision)
     floats = [torch.is_tensor(value) and value.is_floating_point() for value in inputs]
     inputs = [value * scale if is_float else value for value, is_float in zip(inputs, floats, strict=True)]
     exact = copy.deepcopy(model).double()
@@ -56,7 +56,7 @@ def check(source, folder, language, training=True, scale=1.0, choose=lambda conf
         fused = instantiate(program, model, arguments, folder, tiles)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             got = fused._fused(*copy.deepcopy(inputs))
-        tolerance = 2e-5 if program.approach == "fused tail" else 3e-3  # the others have fp16 operands
+        tolerance = 2e-5 if program.approach in ("fused tail", "split products") else 3e-3  # else fp16 operands
         pairs = zip(tree_leaves((got, list(fused.buffers()))), tree_leaves((truth, list(exact.buffers()))), strict=True)
         for ours, theirs in pairs:
             assert ours.shape == theirs.shape

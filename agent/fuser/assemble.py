@@ -35,7 +35,7 @@ def assemble(case: Case, graph: Graph, plan: Plan, tiles: dict[str, Config] | No
         *_forward(steps, plan.outputs),
         f"return {graph.returns.format(*_names(plan.outputs))}",
     ]
-    derive_lines = [line for step in derive for line in _lines(step)]
+    derive_lines = _forward(derive, derived)
     code = "\n".join([*forward, *derive_lines, *(["_build"] if cpp else [kernel.source() for kernel in kernels])])
     arguments = describe(case.arguments, anywhere=True)
     first = next(

@@ -57,6 +57,9 @@ def _approaches(
     exact = rewrite.EXACT_RULES
     if language == "triton" and settings.tf32_products:
         yield "fp16 products", exact | rewrite.TF32_RULES, Strategy(language, fuse_convolutions=True)
+    elif language == "triton" and not half:
+        fused = Strategy(language, fuse_convolutions=settings.tf32_convolutions)
+        yield "split products", exact | rewrite.FP32_RULES, fused
     if language == "triton" and (settings.tf32_convolutions or half):
         yield "whole chain, recomputed", exact, Strategy(language, fuse_convolutions=True, recompute=True)
         yield "whole chain", exact, Strategy(language, fuse_convolutions=True)

@@ -37,7 +37,7 @@ class Node:
 
     input, weight: its Python expression      scalar: its value           call: Python code, `{0}` for argument 0
     a reduction, cumsum: the dimensions       cat: the dimension          conv, max_pool, avg_pool: a Window
-    random, update: as for call, but run every time
+    random, update: as for call, but run every time                       joined: nothing
     permute: the order                        slice: (dim, start, step)   linear, reshape, pointwise: nothing
     """
 
@@ -128,6 +128,12 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
 
 def permute(node: Node, order: Sequence[int]) -> Node:
     return make("permute", [node], (node.shape[dim] for dim in order), node.dtype, tuple(order))
+
+
+def joined(parts: Sequence[Node], dtype: torch.dtype) -> Node:
+    """Parts of one shape, side by side in each row. Unlike a cat, it goes to memory, and shared work is done once."""
+    *rows, width = parts[0].shape
+    return make("joined", parts, (*rows, width * len(parts)), dtype)
 
 
 def per_channel(node: Node, rank: int) -> Node:

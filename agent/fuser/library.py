@@ -33,7 +33,7 @@ def _pointwise(node: Node) -> tuple[str, list[Node]]:
 
 
 def _code(node: Node) -> str:
-    detail = node.detail
+    detail, operands = node.detail, [f"{{{number}}}" for number in range(len(node.args))]
     if node.is_reduction:
         return REDUCTIONS[node.op].torch.format("{0}", list(detail))
     match node.op:
@@ -47,7 +47,9 @@ def _code(node: Node) -> str:
             dim, start, step = detail
             return f"{{0}}[{':, ' * dim}{start}:{start + step * node.shape[dim]}:{step}]"
         case "cat":
-            return f"torch.cat([{', '.join(f'{{{i}}}' for i in range(len(node.args)))}], {detail})"
+            return f"torch.cat([{', '.join(operands)}], {detail})"
+        case "joined":
+            return f"torch.cat([{', '.join(f'{operand}.to({node.dtype})' for operand in operands)}], -1)"
         case "cumsum":
             return f"{{0}}.cumsum({detail[0]})"
         case "linear" if node.dtype != node.args[0].dtype:

@@ -34,6 +34,7 @@ POINTWISE = {
     "div": _everywhere("{0} / {1}"),
     "neg": _everywhere("-{0}"),
     "square": _everywhere("{0} * {0}"),
+    "to_fp16": Operator("{0}.to(tl.float16).to(tl.float32)", "float(_Float16({0}))", "{0}.half()"),
     "abs": Operator("tl.abs({0})", "fabsf({0})", "torch.abs({0})"),
     "exp": Operator("_exp({0})", "expf({0})", "torch.exp({0})", increasing=True),
     "log": Operator("tl.log({0})", "logf({0})", "torch.log({0})"),

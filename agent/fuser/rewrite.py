@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from agent.fuser.graph import Graph, Node, Window, cast, make, permute, pointwise, reduce, reshape
+from agent.fuser.graph import Graph, Node, Window, cast, joined, make, permute, pointwise, reduce, reshape
 from agent.fuser.lowering import clamp, convolution
 from agent.fuser.operators import POINTWISE
 
@@ -161,17 +161,35 @@ def average_pool_into_convolution(node: Node, users: Users) -> Node | None:
 
 def product_in_scaled_fp16(node: Node, users: Users) -> Node | None:
     """fp16 has TF32's mantissa at twice its speed. Scaling each row makes up for its range. Not exact: TF32 only."""
+    return _scaled_product(node, lambda *sides: [cast(side, torch.float16) for side in sides])
+
+
+def product_in_split_fp16(node: Node, users: Users) -> Node | None:
+    """A high and a low fp16 part hold 22 of fp32's 24 bits. Three products of parts are faster than one in fp32."""
+
+    def split(*sides: Node) -> list[Node]:
+        highs = [pointwise("to_fp16", side) for side in sides]
+        lows = [side - high for side, high in zip(sides, highs, strict=True)]
+        # Tensor cores round each sum towards zero, so the small products go first, while the sum is small too.
+        orders = [lows[0], highs[0], highs[0]], [highs[1], lows[1], highs[1]]
+        return [joined(parts, torch.float16) for parts in orders]
+
+    return _scaled_product(node, split)
+
+
+def _scaled_product(node: Node, to_fp16: Callable[[Node, Node], list[Node]]) -> Node | None:
     if node.op != "linear" or node.args[0].dtype != torch.float32 or not node.args[1].constant:
         return None
-    x, weight = reshape(node.args[0], (-1, node.args[0].shape[-1])), node.args[1]
+    x, weight = node.args
     if x.numel * weight.shape[0] < _SMALLEST_PRODUCT or weight.shape[0] % 8 or weight.shape[1] % 8:
         return None
-    scales = [clamp(reduce("max", pointwise("abs", side), [1]), 2.0**-100) / _FP16_PEAK for side in (x, weight)]
-    halves = [
-        cast(side * pointwise("div", 1, scale), torch.float16) for side, scale in zip((x, weight), scales, strict=True)
-    ]
-    product = make("linear", halves, (x.shape[0], weight.shape[0]), torch.float32)
-    return reshape(product * scales[0] * reshape(scales[1], [-1]), node.shape)
+    if x.op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:]:
+        (x,) = x.args  # so that the scale is found in the kernel of a norm over the same rows
+    scales = [clamp(reduce("max", pointwise("abs", side), [-1]), 2.0**-100) / _FP16_PEAK for side in (x, weight)]
+    left, right = to_fp16(x * pointwise("div", 1, scales[0]), weight * pointwise("div", 1, scales[1]))
+    left = reshape(left, (-1, left.shape[-1]))
+    product = make("linear", [left, right], (left.shape[0], weight.shape[0]), torch.float32)
+    return reshape(product * reshape(scales[0], (-1, 1)) * reshape(scales[1], [-1]), node.shape)
 
 
 def _varies(operand: Node, within: Node, dims: Iterable[int]) -> bool:
@@ -197,3 +215,4 @@ EXACT_RULES: dict[str, Rule] = {
     "scales and biases folded": fold_constants,
 }
 TF32_RULES: dict[str, Rule] = {"product in scaled fp16": product_in_scaled_fp16}
+FP32_RULES: dict[str, Rule] = {"product in split fp16": product_in_split_fp16}

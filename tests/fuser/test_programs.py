@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sources import problem_text
 
 from agent import catalogue
+from agent.fuser import rewrite
 from agent.fuser.graph import Declined
 from agent.fuser.index import Index, flat, unflat
 from evaluator import Problem
@@ -104,12 +105,24 @@ def test_fp16_operands_are_scaled(scale, tmp_path):
     assert check(text, tmp_path, "triton", scale=scale)[0].approach == "whole chain"
 
 
-@pytest.mark.gpu
-def test_products_in_scaled_fp16(tmp_path):
-    text = problem_text(
-        "self.linear = nn.Linear(1024, 1024)", "return self.linear(x).relu()", "torch.randn(2048, 1024)"
-    )
-    assert check(text, tmp_path, "triton", scale=1e8)[0].approach == "fp16 products"
+@pytest.mark.parametrize(("precision", "approach"), [("tf32", "fp16 products"), ("fp32", "split products")])
+@pytest.mark.parametrize(
+    ("width", "forward", "shape", "scale"),
+    [
+        (24, "self.linear(x).relu()", "5, 24", 1e8),
+        (24, "self.linear(x.relu()) - self.linear.bias", "1, 24", 1e2),
+        (24, "x + self.linear(F.gelu(self.linear(F.layer_norm(x, [24]).view(-1, 24)))).view_as(x)", "2, 5, 24", 1),
+        (8, "self.linear(x.mean(-1))", "3, 8, 5", 1),
+        (16392, "self.linear(x.tanh())", "2, 16392", 1),
+    ],
+    ids=["large values", "one row", "after a norm", "after a mean", "long rows"],
+)
+def test_products_on_tensor_cores(precision, approach, width, forward, shape, scale, tmp_path, monkeypatch):
+    monkeypatch.setattr(rewrite, "_SMALLEST_PRODUCT", 0)
+    if TRITON_DEVICE == "cpu":  # where torch has no product that widens
+        monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype=None, mm=torch.mm: mm(a.to(out_dtype), b.to(out_dtype)))
+    text = problem_text(f"self.linear = nn.Linear({width}, 24)", f"return {forward}", f"torch.randn({shape})")
+    assert check(text, tmp_path, "triton", scale=scale, precision=precision)[0].approach == approach
 
 
 @pytest.mark.gpu

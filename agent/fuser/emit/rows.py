@@ -41,9 +41,9 @@ class Domain:
 class RowsKernel(Kernel):
     def __init__(self, memory: Memory, target: Node, domain: Domain) -> None:
         super().__init__(memory)
-        self.target, self.domain = target, domain
+        self.target, self.lead, self.domain = target, lead_of(target), domain
         self.row, self.column = Index.of("row", domain.height), Index.of("column", domain.width)
-        self.per_row = domain.reduces and target.numel < math.prod(domain.shape)
+        self.per_row = domain.reduces and self.lead.numel < math.prod(domain.shape)
 
     @staticmethod
     def can_scan(domain: Domain) -> bool:
@@ -58,7 +58,8 @@ class RowsKernel(Kernel):
         return domain_of(node) == self.domain
 
     def may_overwrite(self, read: Buffer, written: Buffer) -> bool:
-        return self.reads[read] == {self.writes[written]} and written is self.results[self.target] and not self.per_row
+        in_step = self.reads[read] == {self.writes[written]} and self.lead is self.target
+        return in_step and written is self.results[self.target] and not self.per_row
 
     def at(self, node: Node, per_row: bool) -> tuple[Position, Index]:
         """This thread's position in a node that has one value per row, or one per element, and its offset."""
@@ -88,6 +89,11 @@ class RowsKernel(Kernel):
         return buffer
 
 
+def lead_of(target: Node) -> Node:
+    """What the kernel's threads are laid over."""
+    return target.args[0] if target.op == "joined" else target
+
+
 def domain_of(reduction: Node) -> Domain:
     return Domain(reduction.args[0].shape, reduction.detail, reduces=True)
 
@@ -103,15 +109,16 @@ def write_rows(kind: Callable[[Memory, Node, Domain], K], memory: Memory, target
         kernel.write()
         return kernel
 
-    for node in inlined(target, memory):
-        if (node.is_reduction or node.op == "cumsum") and target.numel in (node.numel, node.args[0].numel):
+    lead = lead_of(target)
+    for node in inlined(lead, memory):
+        if (node.is_reduction or node.op == "cumsum") and lead.numel in (node.numel, node.args[0].numel):
             kernel = written(domain_of(node))
             # Its other operands may have put that reduction in memory meanwhile, which saves doing it again.
             return (
                 write_rows(kind, memory, target, shortest_row) if any(map(memory.is_ready, kernel.reduced)) else kernel
             )
-    rank = len(target.shape)
-    domains = [Domain(target.shape, tuple(range(first, rank)), reduces=False) for first in range(max(1, rank))]
+    rank = len(lead.shape)
+    domains = [Domain(lead.shape, tuple(range(first, rank)), reduces=False) for first in range(max(1, rank))]
     for domain in domains:
         if domain.width >= shortest_row:
             kernel = written(domain)

@@ -1,6 +1,6 @@
 """Pointwise operators, pools and reductions in Triton."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 from agent.fuser.emit.kernel import Buffer, Memory, conjunction, summand
 from agent.fuser.emit.render import render
@@ -31,13 +31,15 @@ class TritonRows(RowsKernel):
         return render("rows.py.jinja", kernel=self)
 
     def write(self) -> None:
-        position, offset = self.at(self.target, self.per_row)
-        self.reduce_ahead(self.target)
-        if self.loops and not self.per_row:
-            with self._over_columns():
-                self._store(self.target, offset, self.value(self.target, position))
-        else:
-            self._store(self.target, offset, self.value(self.target, position))
+        target, (position, offset) = self.target, self.at(self.lead, self.per_row)
+        self.reduce_ahead(self.lead)
+        with self._over_columns() if self.loops and not self.per_row else nullcontext():
+            if target.op == "joined":
+                for number, part in enumerate(target.args):
+                    offset = flat(position, target.shape) + number * part.shape[-1]
+                    self._store(target, offset, self.value(part, position))
+            else:
+                self._store(target, offset, self.value(target, position))
 
     def store_per_row(self, node: Node) -> Buffer:
         position, offset = self.at(node, per_row=True)
@@ -74,7 +76,7 @@ class TritonRows(RowsKernel):
         return self.block(f"for start in range(0, {self.domain.width}, COLUMNS)", "column = start + columns")
 
     def _store(self, node: Node, offset: Index, value: str) -> None:
-        buffer, conditions = self.output(node, offset), self.bounds(offset)
+        buffer, conditions = self.results.get(node) or self.output(node, offset), self.bounds(offset)
         address = (
             f"{buffer.name} + ({offset.code()})" if offset.variables else f"{buffer.name} + tl.zeros([1, 1], tl.int32)"
         )
