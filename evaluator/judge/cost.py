@@ -60,6 +60,11 @@ def _sum_length(name: str, args: Any, result: Any) -> int:
         return _tensors(args)[-2].shape[-1]
     if name == "convolution":
         return args[1].numel() // result.shape[1]
+    # These two also return scalars that are no sums, which the rule at the end would take for very long ones.
+    if name.startswith("_scaled_dot_product"):
+        return max(args[1].shape[-2:])
+    if name.startswith("nll_loss"):
+        return args[1].numel()
     if name in _SUMMING_ALONG:
         return args[0].shape[args[1]] if args[0].ndim else 1
     if any(part in name for part in _SUMMING) and (sizes := [t.numel() for t in _tensors(result) if t.numel()]):
