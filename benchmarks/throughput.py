@@ -20,6 +20,7 @@ from evaluator.process.access import environment
 NAME = "conv2d_relu_hardswish"
 CANDIDATES = Path(__file__).parent / "candidates"
 BATCH = 32
+LANES = 4  # judges on each GPU in the second batch, so that one starts or ends while another times
 _FUNCTIONS = re.compile(r"@triton\.jit\ndef (\w+)|__global__ void (\w+)\((?!\d)|functions=\[[\"'](\w+)")
 _STOCK = """
 import runpy, sys, time, torch, torch.utils.cpp_extension
@@ -56,6 +57,16 @@ def require_verified(*verdicts: Verdict) -> None:
         sys.exit(f"A candidate is {failed.status}, so its time would mean nothing: {failed.reason}")
 
 
+def measure_batch(evaluator: Evaluator, problem: Problem, source: str, settings: Settings) -> None:
+    start = time.perf_counter()
+    verdicts = list(evaluator.evaluate_all(problem, [anew(source) for _ in range(BATCH)], settings))
+    seconds = time.perf_counter() - start
+    require_verified(*verdicts)
+    times, labelled = [verdict.time_ms or 0 for verdict in verdicts], sum(bool(verdict.labels) for verdict in verdicts)
+    print(f"{BATCH} Triton candidates on {settings.device}: {seconds:.1f} s, {3600 * BATCH / seconds:,.0f} an hour")
+    print(f"their times: {min(times):.4f} to {max(times):.4f} ms, {labelled} labelled")
+
+
 def measure(device: str, reply: Path | None, repeats: int) -> None:
     with Evaluator() as evaluator:
         settings = evaluator.resolve(Settings(device=device))
@@ -86,14 +97,12 @@ def measure(device: str, reply: Path | None, repeats: int) -> None:
             print(f"{kind}: {seconds:.1f} s ({min(times):.1f} to {max(times):.1f}), {stock / seconds:.1f}x")
 
         if on_gpu:
-            start = time.perf_counter()
-            verdicts = list(evaluator.evaluate_all(problem, [anew(kinds["triton"]) for _ in range(BATCH)], settings))
-            seconds = time.perf_counter() - start
-            require_verified(*verdicts)
-            times = [verdict.time_ms or 0 for verdict in verdicts]
-            print(f"{BATCH} Triton candidates: {seconds:.1f} s, {3600 * BATCH / seconds:,.0f} an hour")
-            labelled = sum(bool(verdict.labels) for verdict in verdicts)
-            print(f"their times: {min(times):.4f} to {max(times):.4f} ms, {labelled} labelled")
+            measure_batch(evaluator, problem, kinds["triton"], settings)
+            crowded = settings.on(",".join(settings.devices * LANES))
+            require_verified(
+                *evaluator.evaluate_all(problem, [anew(kinds["triton"]) for _ in crowded.devices], crowded)
+            )
+            measure_batch(evaluator, problem, kinds["triton"], crowded)
 
 
 def main() -> None:
