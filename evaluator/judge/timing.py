@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -18,7 +19,7 @@ from evaluator.verdict import Timing
 
 _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 15, 100
-_SECONDS = 1.0
+_SECONDS, _SECONDS_FOR_LAUNCHES = 1.0, 0.2
 _SAMPLED = 16384
 _FINEST_CHECK_MS = 0.2
 
@@ -50,10 +51,10 @@ class Stopwatch:
             if hidden <= resolution:
                 inputs = self._draw(Trial())
                 baselines = {
-                    name: _timing(calls, self._baselines.launch_time(inputs, variant=name))
+                    name: with_launching(calls, partial(self._baselines.launch_time, inputs, variant=name))
                     for name, calls in theirs.items()
                 }
-                return Race(_timing(ours, candidate.launch_time(inputs)), baselines, resolution)
+                return Race(with_launching(ours, partial(candidate.launch_time, inputs)), baselines, resolution)
         raise Failure(
             "rejected",
             f"The candidate's process reports {_timing(ours).median_ms:.3f} ms a call, but by the judge's clock a call "
@@ -86,6 +87,15 @@ def median_interval(values: list[float]) -> tuple[float, float, float]:
     ordered = sorted(values)
     outside = max(0, math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))))
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
+
+
+def with_launching(calls: list[Call], launch_time: Callable[[], float]) -> Timing:
+    """A launch time that would decide is measured again, since one burst on the host can outlast a measurement."""
+    deadline = time.monotonic() + _SECONDS_FOR_LAUNCHES
+    least, on_device = launch_time(), _timing(calls).median_ms
+    while least > on_device and time.monotonic() < deadline:
+        least = min(least, launch_time())
+    return _timing(calls, least)
 
 
 def _timing(calls: list[Call], launch_ms: float = 0.0) -> Timing:
