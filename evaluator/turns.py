@@ -27,4 +27,5 @@ class Turns:
             self._held = claim
 
     def close(self) -> None:
+        self.claim("none")  # closing alone would leave the lock with any child that was forked meanwhile
         self._lock.close()

@@ -13,6 +13,7 @@ from agent.options import Options
 from agent.parts.checking import Truth
 from agent.parts.choosing import Chooser
 from agent.parts.finding import Finder, Part
+from agent.parts.racing import alone_on
 from agent.parts.results import Optimized, PartResult
 from agent.parts.searching import Found, PartSearch
 from agent.parts.subject import Subject
@@ -23,22 +24,24 @@ def optimize(subject: Subject, options: Options, most_parts: int, say: Callable[
     with subject.at_work(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # they are in the report where they matter
         say("Profiling and tracing the model")
-        finder = Finder(subject)
-        chooser = Chooser(subject, Truth(subject))
-        parts, declined = finder.find()
         with tempfile.TemporaryDirectory(prefix="fusewright-") as folder:  # the values stay out of the workspace
-            tasks = [(part, finder.problem(part, Path(folder))) for part in parts[:most_parts]]
+            with alone_on(subject.device):
+                finder = Finder(subject)
+                chooser = Chooser(subject, Truth(subject))
+                parts, declined = finder.find()
+                tasks = [(part, finder.problem(part, Path(folder))) for part in parts[:most_parts]]
             if on_gpu:
                 torch.cuda.empty_cache()  # for the judges
             outcomes = search.carry_out(tasks)
 
         say("Checking and timing the whole model")
         winners = [(part, found) for part in parts if isinstance(found := outcomes.get(part.name), Found)]
-        chooser.choose({part.name: found for part, found in sorted(winners, key=lambda pair: -_gain(*pair))})
-        if "compile" in options.baselines:
-            say("Comparing with torch.compile")
-            chooser.choose_for_compile()
-        times = chooser.confirm()
+        with alone_on(subject.device):
+            chooser.choose({part.name: found for part, found in sorted(winners, key=lambda pair: -_gain(*pair))})
+            if "compile" in options.baselines:
+                say("Comparing with torch.compile")
+                chooser.choose_for_compile()
+            times = chooser.confirm()
 
     unsearched = f"only the {most_parts} costliest parts were searched (see max_parts)"
     results = [_result(part, outcomes.get(part.name, unsearched), chooser) for part in parts] + declined

@@ -31,12 +31,11 @@ def race(subject: Subject, models: dict[str, Callable[..., Any]]) -> dict[str, l
         return (time.perf_counter() - start) / count
 
     times: dict[str, list[float]] = {name: [] for name in calls}
-    with _alone_on(subject.device):
-        slowest = max(min(seconds(call, 1) for _ in range(2)) for call in calls.values())
-        count, order = math.ceil(_SAMPLE_SECONDS / slowest), random.Random()
-        for _ in range(min(_MOST_ROUNDS, max(_FEWEST_ROUNDS, round(_SECONDS_EACH / count / slowest)))):
-            for name in order.sample(list(calls), len(calls)):
-                times[name].append(1e3 * seconds(calls[name], count))
+    slowest = max(min(seconds(call, 1) for _ in range(2)) for call in calls.values())
+    count, order = math.ceil(_SAMPLE_SECONDS / slowest), random.Random()
+    for _ in range(min(_MOST_ROUNDS, max(_FEWEST_ROUNDS, round(_SECONDS_EACH / count / slowest)))):
+        for name in order.sample(list(calls), len(calls)):
+            times[name].append(1e3 * seconds(calls[name], count))
     return times
 
 
@@ -47,7 +46,8 @@ def is_faster(times: list[float], than: list[float]) -> bool:
 
 
 @contextmanager
-def _alone_on(device: torch.device) -> Iterator[None]:
+def alone_on(device: torch.device) -> Iterator[None]:
+    """Other fusewright processes wait, so that neither side disturbs the other's timing."""
     if device.type == "cpu":
         yield
         return
