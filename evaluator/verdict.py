@@ -1,5 +1,6 @@
 """The result of judging one candidate."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
@@ -85,7 +86,10 @@ class Verdict(BaseModel):
     def launch_bound(self) -> list[str]:
         """Those whose time is the host's and not the GPU's, so that it varies with the host and its load."""
         timings = {"candidate": self.timing, **self.baselines}
-        return [name for name, timing in timings.items() if timing and timing.launch_ms >= timing.median_ms]
+        kernels = {"candidate": self.kernels, **self.baseline_kernels}
+        # A busy host can stall the timed calls for even longer than a steady launch takes, so the profile counts too.
+        work = {name: sum(kernel.ms for kernel in kernels.get(name, [])) or math.inf for name in timings}
+        return [name for name, t in timings.items() if t and t.launch_ms >= min(t.median_ms, work[name])]
 
     @property
     def speedups(self) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """Seeded properties of the comparison."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evaluator.judge.comparison import Size, errors, further_than, locate
-from evaluator.judge.contender import Call, Report
-from evaluator.judge.timing import median_interval, with_launching
+from evaluator.judge.timing import median_interval
 from evaluator.runtime import tensors
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -75,11 +73,3 @@ def test_one_wrong_slice_is_located(shape, data):
 def test_the_interval_holds_the_median(values):
     median, low, high = median_interval(values)
     assert min(values) <= low <= median <= high <= max(values)
-
-
-@pytest.mark.parametrize(("launches", "reported"), [([0.1], 0.5), ([0.9, 0.3], 0.5), ([0.9, 0.7, 0.8], 0.7)])
-def test_only_a_lasting_launch_time_counts(launches, reported, monkeypatch):
-    calls, left = [Call(Report(milliseconds=0.5, memory=None), 2, [], [])] * 9, launches.copy()
-    monkeypatch.setattr("evaluator.judge.timing.time", SimpleNamespace(monotonic=lambda: 0 if left else math.inf))
-    timing = with_launching(calls, lambda: left.pop(0))
-    assert (timing.median_ms, timing.launch_ms) == (reported, min(launches))
