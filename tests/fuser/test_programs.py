@@ -105,6 +105,14 @@ def test_fp16_operands_are_scaled(scale, tmp_path):
     assert check(text, tmp_path, "triton", scale=scale)[0].approach == "whole chain"
 
 
+@pytest.mark.gpu
+def test_products_in_scaled_fp16(tmp_path):
+    text = problem_text(
+        "self.linear = nn.Linear(1024, 1024)", "return self.linear(x).relu()", "torch.randn(2048, 1024)"
+    )
+    assert check(text, tmp_path, "triton", scale=1e8)[0].approach == "fp16 products"
+
+
 @pytest.mark.parametrize(("precision", "approach"), [("tf32", "fp16 products"), ("fp32", "split products")])
 @pytest.mark.parametrize(
     ("width", "forward", "shape", "scale"),
