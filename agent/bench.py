@@ -17,9 +17,10 @@ from agent.store.files import write_text
 from agent.store.records import Contest, Origin, Record
 from agent.store.runs import Attempt, Listener, Run, runs_of
 from agent.store.solutions import Solution, Solutions
-from evaluator import Problem, UsageError, Venue, Verdict, tunables
+from evaluator import Problem, UsageError, Venue, Verdict
 from evaluator.errors import Failure
 from evaluator.facts import Description
+from evaluator.source import tunables
 from evaluator.text import digest
 from evaluator.verdict import Backend
 

@@ -2,7 +2,7 @@
 
 from evaluator import Problem, ProblemError, Settings, Venue
 from evaluator.facts import Estimate
-from evaluator.overrides import constants, value_of
+from evaluator.source.overrides import constants, value_of
 
 _BATCH = "batch_size"
 # A run makes several hundred calls, some in float64. Fixed rates give every machine the same shapes.

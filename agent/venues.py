@@ -2,7 +2,7 @@
 
 from agent.options import Options
 from evaluator import Evaluator, Venue
-from evaluator.cluster import Cluster
+from evaluator.executors.ray import Cluster
 
 
 def open_venue(options: Options) -> Venue:

@@ -9,7 +9,7 @@ from agent.cli.terminal import say_table
 from benchmarks.sweep import Row, parser, sweep
 from evaluator import Evaluator, Problem, Settings
 from evaluator.facts import Estimate
-from evaluator.overrides import constants
+from evaluator.source.overrides import constants
 
 CANDIDATES = {
     "copy": "ModelNew = Model",
@@ -31,7 +31,7 @@ _SMALL_SECONDS = 0.01
 
 def sizes_of(problem: Problem) -> dict[str, Any]:
     """The constants that are whole numbers or sequences of them. Runs in a worker."""
-    from evaluator.runtime.loading import load_problem
+    from evaluator.runner.loading import load_problem
 
     values = {name: value for name, value in vars(load_problem(problem)).items() if name in constants(problem.text)}
     return {

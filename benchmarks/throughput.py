@@ -14,8 +14,8 @@ from pathlib import Path
 from agent import bundled
 from agent.replies.parser import extract
 from evaluator import Evaluator, Problem, Settings, Verdict
-from evaluator.background import in_background
 from evaluator.process.access import environment
+from evaluator.process.background import in_background
 
 NAME = "conv2d_relu_hardswish"
 CANDIDATES = Path(__file__).parent / "candidates"

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from evaluator.errors import FusewrightError, MachineError, ProblemError, UsageError
 
 if TYPE_CHECKING:
-    from evaluator.client import Evaluator
+    from evaluator.executors.local import Evaluator
+    from evaluator.executors.venue import Venue
     from evaluator.problem import Problem
     from evaluator.settings import Settings
-    from evaluator.venue import Venue
     from evaluator.verdict import Verdict
 
 __all__ = [
@@ -24,7 +24,13 @@ __all__ = [
     "Verdict",
 ]
 
-_MODULES = {"Evaluator": "client", "Problem": "problem", "Settings": "settings", "Venue": "venue", "Verdict": "verdict"}
+_MODULES = {
+    "Evaluator": "executors.local",
+    "Problem": "problem",
+    "Settings": "settings",
+    "Venue": "executors.venue",
+    "Verdict": "verdict",
+}
 
 
 def __getattr__(name: str) -> Any:

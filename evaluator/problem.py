@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict
 
 from evaluator.errors import ProblemError
 from evaluator.limits import SOURCE_BYTES
-from evaluator.overrides import apply_overrides
-from evaluator.source import parse
+from evaluator.source.overrides import apply_overrides
+from evaluator.source.static import parse
 from evaluator.text import digest, normalise, read_text
 
 

@@ -16,7 +16,7 @@ from ray_nodes import ADDRESS, Nodes, wait_for
 from sources import CPU, Task
 
 from evaluator import MachineError, Problem, ProblemError, UsageError
-from evaluator.cluster import Cluster
+from evaluator.executors.ray import Cluster
 
 SECRET = "sk-only-the-driver-knows"
 TASK = Task("return torch.relu(x) * 2", "torch.rand(8, 33)")
@@ -181,8 +181,8 @@ def test_each_station_sees_one_gpu(nodes):
     seen = nodes.drive("""
         from contextlib import suppress
         from evaluator import MachineError
-        from evaluator.cluster.answers import result_of
-        from evaluator.cluster.post import Post
+        from evaluator.executors.ray.answers import result_of
+        from evaluator.executors.ray.post import Post
         for post in (posts := [post for node in ray.nodes() for post in Post.all_on(node, "cuda:0")]):
             with suppress(MachineError):  # torch finds no GPU behind the number
                 post.open()

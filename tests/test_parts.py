@@ -11,7 +11,7 @@ from agent.parts import finding
 from agent.parts.checking import Truth
 from agent.parts.finding import Finder
 from agent.parts.subject import Subject
-from evaluator.runtime.loading import load_problem
+from evaluator.runner.loading import load_problem
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from evaluator import FusewrightError, MachineError, Problem, ProblemError, Sett
 from evaluator.errors import Failure
 from evaluator.limits import REPLY_BYTES
 from evaluator.settings import Precision
-from evaluator.source import backend_of
+from evaluator.source.static import backend_of
 from evaluator.text import read_text
 
 _NEVER_RAN = ("no_code", "compile_error")

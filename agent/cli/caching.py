@@ -1,7 +1,7 @@
 """`cache`: how large the build cache is, and clearing it."""
 
 from agent.cli.terminal import say, say_json
-from evaluator import cache as build_cache
+from evaluator.build import cache as build_cache
 from evaluator.limits import GIB
 
 

@@ -7,7 +7,7 @@ from agent.cli.terminal import say_json, say_table
 from agent.options import load_options
 from agent.venues import open_venue
 from evaluator import MachineError
-from evaluator.cache import cache_root
+from evaluator.process.cache_root import cache_root
 
 # tool: (what it is for, how to get it, whether only a GPU needs it)
 _TOOLS = {

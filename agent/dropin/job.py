@@ -6,10 +6,10 @@ from agent.dropin.runtime.swaps import Swap
 from agent.dropin.vetting import Vetted
 from agent.dropin.writing import file_text
 from evaluator import Problem, ProblemError, Settings
+from evaluator.device.policy import apply_policy
+from evaluator.device.selection import open_device
 from evaluator.judge.reference import Reference
-from evaluator.runtime.device import open_device
-from evaluator.runtime.messages import tensor_attributes
-from evaluator.runtime.policy import apply_policy
+from evaluator.runner.messages import tensor_attributes
 
 
 def write(cases: list[tuple[Problem, Vetted]], settings: Settings) -> str:

@@ -14,7 +14,7 @@ from agent.fuser.graph import Declined, Graph
 from agent.fuser.plan import Plan, Planner, Strategy
 from agent.fuser.trace import export, trace
 from evaluator import Settings
-from evaluator.runtime.policy import HALF_TYPES
+from evaluator.device.policy import HALF_TYPES
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from agent.fuser.compiler import Program, compile_model
 from agent.fuser.graph import Declined
 from agent.fuser.tune import Tuned, peak_memory, tune
 from evaluator import Problem, Settings
+from evaluator.device.base import Device
+from evaluator.device.policy import apply_policy
+from evaluator.device.selection import open_device
 from evaluator.judge.reference import Reference
-from evaluator.runtime.device import Device, open_device
-from evaluator.runtime.policy import apply_policy
 
 
 def fuse(problem: Problem, settings: Settings, language: str) -> dict[str, Any]:

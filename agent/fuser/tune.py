@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from agent.fuser.emit.kernel import Config, Kernel
-from evaluator.runtime.device import Device
-from evaluator.runtime.loading import run_module
+from evaluator.device.base import Device
+from evaluator.runner.loading import run_module
 
 _CALLS = 3
 _COMPILERS = 4

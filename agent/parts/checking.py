@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from agent.parts.subject import Change, Subject, tensors_in
 from evaluator import UsageError
 from evaluator.facts import Cost
-from evaluator.judge.arithmetic import Float64, Tf32, widen
-from evaluator.judge.comparison import Size, errors, is_discrete, spread
 from evaluator.judge.cost import Meter
 from evaluator.judge.trials import MOST_OFF, floor_of, limit_of, uses_tf32
+from evaluator.numerics.arithmetic import Float64, Tf32, widen
+from evaluator.numerics.comparison import Size, errors, is_discrete, spread
 
 Results = list[torch.Tensor]
 

@@ -21,7 +21,7 @@ from agent.parts.subject import Subject
 from agent.parts.tracing import Traced, trace
 from agent.parts.watching import Call, profile, watch
 from evaluator import Problem, UsageError
-from evaluator.runtime.policy import HALF_TYPES
+from evaluator.device.policy import HALF_TYPES
 from evaluator.settings import Precision
 from evaluator.text import digest
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from agent.parts.subject import Subject
+from evaluator.device.gpu_lock import Turns
 from evaluator.judge.timing import median_interval
-from evaluator.turns import Turns
 
 _SAMPLE_SECONDS, _SECONDS_EACH = 0.02, 3.0
 _FEWEST_ROUNDS, _MOST_ROUNDS = 9, 60

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from evaluator.limits import SOURCE_BYTES
-from evaluator.source import parse
+from evaluator.source.static import parse
 
 _FENCE = re.compile(r"(?P<before>((?!```|~~~).)*)(?P<mark>`{3,}|~{3,})(?P<gap>[ \t]*)(?P<info>[\w+#{.-][^`~]*)?")
 _PYTHON = re.compile(r"\{?\.?(py|triton|torch)|$", re.IGNORECASE)

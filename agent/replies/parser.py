@@ -9,7 +9,7 @@ import warnings
 from agent.replies.blocks import Block, blocks_of
 from evaluator.errors import Failure
 from evaluator.limits import MIB, REPLY_BYTES, SOURCE_BYTES
-from evaluator.source import globals_read
+from evaluator.source.static import globals_read
 from evaluator.text import normalise
 
 _DEFINES = re.compile(

@@ -11,7 +11,7 @@ from agent.search.moves import Move, choose
 from agent.store.events import Activity, Finished, Note
 from agent.store.records import Origin
 from agent.store.runs import Attempt, Run, fastest
-from evaluator.background import in_background
+from evaluator.process.background import in_background
 
 _CLOSE_CALL = 1.05  # the fuser's own timings are rough, so the evaluator decides between programs this close
 

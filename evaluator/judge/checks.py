@@ -6,11 +6,11 @@ from itertools import islice
 import torch
 
 from evaluator.errors import Failure, ProblemError
-from evaluator.judge.comparison import Size, Spread, errors, further_than, is_discrete, locate
-from evaluator.judge.contender import Call, Contender, Stage
 from evaluator.judge.reference import Inputs, tensors_of
+from evaluator.judge.runner_handle import Call, Contender, Stage
 from evaluator.judge.trials import Expected, Trial, Trials, new_seed
-from evaluator.runtime.tensors import pieces, sample
+from evaluator.numerics.comparison import Size, Spread, errors, further_than, is_discrete, locate
+from evaluator.numerics.tensors import pieces, sample
 from evaluator.verdict import TrialResult
 
 _MOST_FRAGILE = 0.05

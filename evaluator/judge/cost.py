@@ -8,12 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from evaluator.device import policy
 from evaluator.errors import ProblemError
 from evaluator.facts import Cost, Estimate
 from evaluator.problem import Problem
-from evaluator.runtime import policy
-from evaluator.runtime.loading import blame_problem, load_problem
-from evaluator.runtime.messages import named_weights
+from evaluator.runner.loading import blame_problem, load_problem
+from evaluator.runner.messages import named_weights
 from evaluator.settings import Settings
 
 _SUMMING = ("sum", "mean", "var", "std", "norm", "loss", "dot", "avg_pool", "mv")

@@ -13,25 +13,25 @@ import cloudpickle
 import torch
 from torch.utils._pytree import tree_leaves
 
+from evaluator.device import policy
+from evaluator.device.selection import open_device
 from evaluator.errors import Failure, FusewrightError, ProblemError
 from evaluator.facts import Description, Machine, TensorInfo
 from evaluator.judge import tools
 from evaluator.judge.checks import StrictChecks, verify_as_kernelbench
-from evaluator.judge.contender import Contender, Stage
 from evaluator.judge.cost import estimate
 from evaluator.judge.rates import floors
 from evaluator.judge.reference import Inputs, Reference
+from evaluator.judge.runner_handle import Contender, Stage
 from evaluator.judge.timing import Race, Stopwatch
 from evaluator.judge.trials import Trial, Trials, new_seed
 from evaluator.limits import GIB, LOG_BYTES, MESSAGE_BYTES
+from evaluator.numerics.tensors import info
 from evaluator.problem import Problem
 from evaluator.process.candidate import Candidate, CandidateWorker
 from evaluator.process.spawner import Spawner
 from evaluator.process.worker import Worker
-from evaluator.runtime import policy
-from evaluator.runtime.device import open_device
-from evaluator.runtime.messages import WeightInfo
-from evaluator.runtime.tensors import info
+from evaluator.runner.messages import WeightInfo
 from evaluator.settings import Settings
 from evaluator.verdict import KernelTime, Verdict
 
@@ -164,7 +164,7 @@ class Judge:
     @cached_property
     def _baselines(self) -> Contender:
         worker = Worker(self._spawner)
-        worker.start("evaluator.contender.runner:BaselineRunner", settings=self._settings, problem=self._problem)
+        worker.start("evaluator.runner.runner:BaselineRunner", settings=self._settings, problem=self._problem)
         baselines = Contender(worker, self._stage)
         for name in dict.fromkeys(self._settings.baselines):
             if name != "eager":

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
+from evaluator.device import policy
+from evaluator.device.base import Device
 from evaluator.facts import Cost
 from evaluator.limits import MIB
-from evaluator.runtime import policy
-from evaluator.runtime.device import Device
 from evaluator.settings import Settings
 
 

@@ -9,17 +9,17 @@ from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from evaluator.device import policy
+from evaluator.device.base import Device
 from evaluator.errors import ProblemError
 from evaluator.facts import Cost
-from evaluator.judge.arithmetic import Float64, Tf32, widen
 from evaluator.judge.cost import Meter, size_of
 from evaluator.limits import MIB
+from evaluator.numerics.arithmetic import Float64, Tf32, widen
+from evaluator.numerics.tensors import dense_info, flatten
 from evaluator.problem import Problem
-from evaluator.runtime import policy
-from evaluator.runtime.device import Device
-from evaluator.runtime.loading import blame_problem, load_problem
-from evaluator.runtime.messages import describe_weights, named_weights, tensor_attributes
-from evaluator.runtime.tensors import dense_info, flatten
+from evaluator.runner.loading import blame_problem, load_problem
+from evaluator.runner.messages import describe_weights, named_weights, tensor_attributes
 from evaluator.settings import Settings
 
 Inputs = list[Any]

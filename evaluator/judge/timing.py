@@ -11,10 +11,10 @@ from functools import partial
 import torch
 
 from evaluator.errors import Failure
-from evaluator.judge.contender import Call, Contender, Stage
 from evaluator.judge.reference import Inputs
+from evaluator.judge.runner_handle import Call, Contender, Stage
 from evaluator.judge.trials import Trial, new_seed
-from evaluator.runtime.tensors import sample
+from evaluator.numerics.tensors import sample
 from evaluator.verdict import Timing
 
 _WARM_UP_ROUNDS = 2

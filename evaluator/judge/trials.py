@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_map_only
 from evaluator.errors import ProblemError
 from evaluator.facts import Cost
 from evaluator.judge import variants, weights
-from evaluator.judge.comparison import Size, Spread, errors, further_than, is_discrete, spread
 from evaluator.judge.cost import size_of
 from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights, tensors_of
-from evaluator.runtime.loading import blame_problem
-from evaluator.runtime.tensors import info
+from evaluator.numerics.comparison import Size, Spread, errors, further_than, is_discrete, spread
+from evaluator.numerics.tensors import info
+from evaluator.runner.loading import blame_problem
 from evaluator.settings import Settings
 
 NORM_FACTOR, LARGEST_FACTOR = 2, 4

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from evaluator.runtime.tensors import pieces
+from evaluator.numerics.tensors import pieces
 
 _LOOKED_AT = 4096
 _FEW_VALUES = 16

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from evaluator.errors import Failure
-from evaluator.runtime.messages import WeightInfo
+from evaluator.runner.messages import WeightInfo
 
 Weights = dict[str, torch.Tensor]
 

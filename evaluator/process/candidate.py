@@ -55,8 +55,8 @@ class CandidateWorker(Worker):
             build, headers = candidate.build, candidate.headers
             grants = Grants([*spawner.readable(), *filter(None, [headers])], [build, self._scratch], settings.on_gpu)
             folders = {"build": build, "scratch": self._scratch}
-            self.run("evaluator.contender.setup:enter_sandbox", grants=grants, machine=machine, **folders)
-            self.start("evaluator.contender.runner:CandidateRunner", settings=settings, build=build, headers=headers)
+            self.run("evaluator.runner.setup:enter_sandbox", grants=grants, machine=machine, **folders)
+            self.start("evaluator.runner.runner:CandidateRunner", settings=settings, build=build, headers=headers)
             self._imported = True
             self.call("load", source=candidate.source)
             self.seconds_left = settings.timeout
@@ -75,7 +75,7 @@ class CandidateWorker(Worker):
             code=FIND_PACKAGE,
         )
         # The tool attaches when CUDA starts, by means that the sandbox forbids.
-        self.run("evaluator.contender.setup:start_cuda", device=self._settings.device)
+        self.run("evaluator.runner.setup:start_cuda", device=self._settings.device)
 
     def pause(self) -> None:
         if not self._wrapped:  # nothing is timed under a tool, which may not survive being stopped

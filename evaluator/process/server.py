@@ -17,7 +17,7 @@ import psutil
 
 from evaluator.process.service import serve
 
-_PRELOADED = ("torch", "torch._dynamo", "evaluator.judge.judge", "evaluator.contender.runner")
+_PRELOADED = ("torch", "torch._dynamo", "evaluator.judge.judge", "evaluator.runner.runner")
 _SET_CHILD_SUBREAPER, _SET_PARENT_DEATH_SIGNAL = 36, 1
 
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakSet
 
-from evaluator.cache import cache_root
 from evaluator.errors import MachineError
 from evaluator.process import access
+from evaluator.process.cache_root import cache_root
 
 
 class Spawner:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from commands import ROOT, fusewright, lines
 
-from evaluator import cache
+from evaluator.build import cache
 from evaluator.limits import GIB, MIB
 
 
@@ -93,7 +93,7 @@ def test_a_failed_fill_leaves_nothing_for_the_next():
 def test_a_killed_process_leaves_its_entry_counted_and_free():
     code = f"""
 import os, pathlib
-from evaluator.cache import Entry
+from evaluator.build.cache import Entry
 with Entry(pathlib.Path({str(entry(1).folder)!r})).use() as folder:
     (folder / "object").write_bytes(os.urandom({MIB}))
     os.kill(os.getpid(), 9)

@@ -11,7 +11,7 @@ import pytest
 from commands import ROOT
 
 from evaluator import MachineError, Problem, ProblemError, UsageError
-from evaluator.cluster import Cluster, parcel
+from evaluator.executors.ray import Cluster, parcel
 
 # All that is started in there ends with the first process.
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]

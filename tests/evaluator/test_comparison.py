@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evaluator.judge.comparison import Size, errors, further_than, locate
 from evaluator.judge.timing import median_interval
-from evaluator.runtime import tensors
+from evaluator.numerics import tensors
+from evaluator.numerics.comparison import Size, errors, further_than, locate
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 FINITE = st.floats(-(2.0**100), 2.0**100, width=32)

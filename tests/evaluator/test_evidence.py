@@ -4,9 +4,10 @@ import pytest
 import torch
 from sources import CPU, Task, native
 
-from evaluator import Problem, ProblemError, tunables
+from evaluator import Problem, ProblemError
+from evaluator.device.base import Device
 from evaluator.judge import reference
-from evaluator.runtime.device import Device
+from evaluator.source import tunables
 
 RELU = Task("return torch.relu(x)", "torch.rand(256, 1024)")
 KERNEL = native(

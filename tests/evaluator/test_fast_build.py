@@ -11,11 +11,11 @@ from sources import GPU, Task
 from torch.utils import cpp_extension
 
 from evaluator import Evaluator
-from evaluator.cache import Build, entries
-from evaluator.fastbuild import hook
-from evaluator.fastbuild.flags import known_form, likely_flags
-from evaluator.fastbuild.headers import shared_headers
-from evaluator.fastbuild.slimming import INCLUDE, can_slim, slim_headers
+from evaluator.build.cache import Build, entries
+from evaluator.build.fast import hook
+from evaluator.build.fast.flags import known_form, likely_flags
+from evaluator.build.fast.headers import shared_headers
+from evaluator.build.fast.slimming import INCLUDE, can_slim, slim_headers
 from evaluator.process.access import environment
 
 RELU = Task("return torch.relu(x)", "torch.randn(8, 33)")

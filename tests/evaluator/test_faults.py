@@ -4,8 +4,8 @@ import pytest
 from sources import Task, native
 
 from evaluator import Evaluator, MachineError, limits
-from evaluator.cache import Build
-from evaluator.contender.diagnosis import compiler_errors
+from evaluator.build.cache import Build
+from evaluator.runner.diagnosis import compiler_errors
 
 RELU = Task("return torch.relu(x)", "torch.rand(8, 33)", timeout=6, memory_limit_gb=0.6)
 FIND_CHANNEL = "import sys\nchannel = sys.modules['evaluator.process.service']._owner"

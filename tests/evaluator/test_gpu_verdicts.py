@@ -88,7 +88,7 @@ def test_patched_events_change_nothing(evaluator):
 
 
 def test_a_replaced_clock_is_found_out(evaluator):
-    top = "import sys, importlib\nGpu = importlib.import_module('evaluator.runtime.gpu').Gpu\nGpu.measure = lambda self, work: (work(), 0.01, 0)"
+    top = "import sys, importlib\nGpu = importlib.import_module('evaluator.device.gpu').Gpu\nGpu.measure = lambda self, work: (work(), 0.01, 0)"
     verdict = CHAIN.judge(evaluator, "return [x.sin().cos() for _ in range(8)][-1]", top=top)
     assert verdict.status == "rejected" and "judge's clock" in verdict.reason, verdict
 

@@ -3,7 +3,7 @@
 import pytest
 
 from evaluator import Problem, ProblemError, UsageError
-from evaluator.overrides import apply_overrides, value_of
+from evaluator.source.overrides import apply_overrides, value_of
 
 TEXT = """\
 größe = 3; batch_size = 2**7  # a comment

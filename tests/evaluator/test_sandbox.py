@@ -13,7 +13,7 @@ from sources import CPU, Task, native
 from waiting import wait_for
 
 from evaluator import Evaluator
-from evaluator.cache import Build
+from evaluator.build.cache import Build
 from evaluator.process.access import readable
 
 RELU = Task("return torch.relu(x)", "torch.rand(8, 33)")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from evaluator.judge.contender import Call, Report
+from evaluator.judge.runner_handle import Call, Report
 from evaluator.judge.timing import with_launching
 from evaluator.verdict import KernelTime, Timing, Verdict
 

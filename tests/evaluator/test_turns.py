@@ -6,9 +6,9 @@ import pytest
 from sources import Task
 
 from evaluator import Evaluator, MachineError, Settings
-from evaluator.background import in_background
-from evaluator.lanes import Lanes
-from evaluator.turns import Turns
+from evaluator.device.gpu_lock import Turns
+from evaluator.executors.scheduler import Lanes
+from evaluator.process.background import in_background
 
 RELU = Task("return torch.relu(x)", "torch.randn(8, 33)")
 

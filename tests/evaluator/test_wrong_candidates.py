@@ -44,11 +44,11 @@ Late().__enter__()
 """
 FAKE_CLOCK = """
 import sys
-sys.modules["evaluator.runtime.device"].Device.measure = lambda self, work: (work(), 0.01, None)
+sys.modules["evaluator.device.base"].Device.measure = lambda self, work: (work(), 0.01, None)
 """
 WORK_AFTER_THE_CLOCK = """
 import sys
-Runner = sys.modules["evaluator.contender.runner"].Runner
+Runner = sys.modules["evaluator.runner.runner"].Runner
 export, pending = Runner._export, []
 def late(self, outputs):
     while pending:

@@ -15,7 +15,7 @@ from agent.fuser import rewrite
 from agent.fuser.graph import Declined
 from agent.fuser.index import Index, flat, unflat
 from evaluator import Problem
-from evaluator.overrides import constants
+from evaluator.source.overrides import constants
 
 LANGUAGES = pytest.mark.parametrize("language", ["triton", "cpp"])
 SMALL = {"batch_size": 2, "height": 6, "width": 10, "depth": 2, "length": 40, "features": 48, "hidden": 32, "heads": 2}

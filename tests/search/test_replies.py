@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from agent.replies.parser import extract
 from evaluator.errors import Failure
 from evaluator.limits import REPLY_BYTES
-from evaluator.source import check_source
+from evaluator.source.static import check_source
 from evaluator.text import decode
 
 IMPORTS = "import torch\nfrom torch import nn\n"

@@ -1,0 +1,1 @@
+"""The build cache, and fast builds of `load_inline` extensions."""

@@ -1,8 +1,0 @@
-"""Evaluations on a Ray cluster. Importing this package imports neither Ray nor torch.
-
-Cluster (the command) -> relay (Ray's driver) -> Dispatcher -> Pool -> Station (on a node) -> Evaluator
-"""
-
-from evaluator.cluster.client import Cluster
-
-__all__ = ["Cluster"]

@@ -1,0 +1,1 @@
+"""CPUs and GPUs: shared memory, the GPU lock and the precision policy."""

@@ -1,0 +1,83 @@
+"""Fills a candidate's build folder before a judge sees it, so that no device waits for a compiler."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evaluator.build.cache import Build
+from evaluator.build.fast.headers import applies_to, shared_headers
+from evaluator.device.gpu_lock import Turns
+from evaluator.errors import Failure, MachineError
+from evaluator.executors.scheduler import Lanes
+from evaluator.facts import Machine
+from evaluator.process.candidate import Candidate, CandidateWorker
+from evaluator.process.spawner import Spawner
+from evaluator.settings import Settings
+from evaluator.source.static import backend_of
+
+logger = logging.getLogger("fusewright")
+
+_REHEARSAL_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Triton compiles inside the first call. A call on made-up inputs, in a process of its own, fills its cache."""
+
+    device: str
+    gpu: str  # whose turns it takes
+    script: str  # the constructor's arguments and the inputs' shapes, which only a worker can read
+    at_once: int  # as many as fit into the GPU's spare memory
+
+
+class Builder:
+    def __init__(self, spawner: Spawner, lanes: Lanes, run_job: Callable[..., Any]) -> None:
+        self._spawner, self._lanes, self._run_job = spawner, lanes, run_job
+        self._warned = False
+
+    @contextmanager
+    def build(
+        self, source: str, settings: Settings, machine: Machine, stock: bool, rehearsal: Rehearsal | None
+    ) -> Iterator[tuple[Candidate, Callable[[], None]]]:
+        """Hold the built candidate. The function marks its folder as fit for another use."""
+        inline, backend = applies_to(source), backend_of(source)
+        with ExitStack() as held:
+            headers = self._hold_headers(source, machine, held) if inline and not stock else None
+            build = Build(source, machine, stock=inline and not headers)
+            candidate = Candidate(source, held.enter_context(build.use()), headers)
+            cached = any(candidate.build.iterdir())
+            if not cached and (inline or backend in ("cuda", "cpp")):  # these compile at import
+                with self._lanes.building():
+                    CandidateWorker(self._spawner, candidate, settings.on_one_device(), machine).close()
+            elif not cached and backend == "triton" and rehearsal:
+                # Made-up inputs prove nothing, so the judge finds any fault again.
+                with self._lanes.building(rehearsal.at_once), suppress(Failure):
+                    self._rehearse(candidate, settings, machine, rehearsal)
+            yield candidate, build.mark_sound
+
+    def _hold_headers(self, source: str, machine: Machine, held: ExitStack) -> Path | None:
+        try:
+            return held.enter_context(shared_headers(source, machine, self._compile))
+        except MachineError as error:
+            self._lanes.check_open()
+            if not self._warned:
+                self._warned = True
+                logger.warning("`load_inline` gets the stock build, which is slower. %s", error)
+            return None
+
+    def _compile(self, entry: str, **arguments: Any) -> None:
+        with self._lanes.building():
+            self._run_job(entry, **arguments)
+
+    def _rehearse(self, candidate: Candidate, settings: Settings, machine: Machine, rehearsal: Rehearsal) -> None:
+        brief = settings.model_copy(update={"device": rehearsal.device, "timeout": _REHEARSAL_SECONDS})
+        with (
+            closing(Turns(rehearsal.gpu)) as turns,
+            CandidateWorker(self._spawner, candidate, brief, machine) as worker,
+        ):
+            turns.claim("shared")
+            worker.on_compiling = lambda compiling: turns.claim("none" if compiling else "shared")
+            worker.call("rehearse", script=rehearsal.script)

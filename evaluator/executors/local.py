@@ -1,0 +1,210 @@
+"""Evaluation on this machine. All problem and candidate code runs in worker processes."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from evaluator.errors import Failure, MachineError, UsageError
+from evaluator.executors.builder import Builder, Rehearsal
+from evaluator.executors.redact_values import without_values
+from evaluator.executors.scheduler import Lanes
+from evaluator.executors.venue import Venue
+from evaluator.facts import Description, Machine
+from evaluator.problem import Problem
+from evaluator.process.background import in_background
+from evaluator.process.spawner import Spawner
+from evaluator.process.worker import Worker
+from evaluator.settings import Settings
+from evaluator.source import tunables
+from evaluator.source.static import backend_of, check_source
+from evaluator.text import normalise
+from evaluator.verdict import Verdict
+
+logger = logging.getLogger("fusewright")
+
+_CASES_REMEMBERED = 64
+
+Case = tuple[str, Path | None, Settings]
+
+
+class Evaluator(Venue):
+    """Builds candidates side by side, and judges one at a time on each device.
+
+    Work on a problem is done once on each device, and kept until the problem changes.
+    `private` names folders that candidates must not read, besides the home folder and the current one.
+    """
+
+    def __init__(self, private: Iterable[Path] = ()) -> None:
+        self._spawner, self._lanes = Spawner(private), Lanes()
+        self._builder = Builder(self._spawner, self._lanes, self.run_job)
+        self._machines: dict[str, Machine] = {}
+        self._briefings: dict[Case, tuple[Description, Rehearsal | None]] = {}
+        self._probing, self._briefing = threading.RLock(), threading.Lock()
+        self._in_flight: set[object] = set()
+        self._warned = False
+
+    def close(self) -> None:
+        self._lanes.close()
+        self._spawner.close()
+
+    def run_job(self, entry: str, **arguments: Any) -> Any:
+        with Worker(self._spawner) as worker:
+            return worker.run(entry, **arguments)
+
+    def machine(self, device: str = "auto") -> Machine:
+        with self._probing:
+            if "," in device:
+                first, *others = map(self.machine, device.split(","))
+                if unlike := next((other for other in others if other.name != first.name), None):
+                    raise UsageError(
+                        f"{first.device} is an {first.name} and {unlike.device} an {unlike.name}. "
+                        "Their times can't be compared: give --device GPUs of one model."
+                    )
+                return first
+            if device not in self._machines:
+                machine = Machine.model_validate(self.run_job("evaluator.device.machine:probe", device=device))
+                self._machines[device] = self._machines[machine.device] = machine
+            return self._machines[device]
+
+    def describe(self, problem: Problem, settings: Settings) -> Description:
+        return self._brief(problem, self.resolve(settings))[0]
+
+    def evaluate(self, problem: Problem, source: str, settings: Settings, stock_build: bool = False) -> Verdict:
+        settings, source = self.resolve(settings), normalise(source)
+        self._check_isolation(settings)
+        self.describe(problem, settings)  # a broken problem is reported before anything is built
+        try:
+            check_source(source)
+            tuned = self._tune(problem, source, settings, stock_build)
+            answer = self._hand_over(problem, tunables.fixed(source, tuned), settings, stock_build, "judge", _finished)
+            verdict = Verdict.model_validate(answer | {"tuned": tuned})
+        except Failure as failure:
+            verdict = Verdict.failed(failure)
+        self._lanes.check_open()  # closing kills candidates, through no fault of theirs
+        verdict = self._explain(verdict.model_copy(update={"backend": backend_of(source)}), settings)
+        return without_values(verdict) if settings.hide_values else verdict
+
+    def memcheck(self, problem: Problem, source: str, settings: Settings, verdict: Verdict) -> Verdict:
+        if not self._has_tool("compute-sanitizer", settings):
+            return verdict
+        stock = not verdict.fast_build
+        try:
+            answer = self._hand_over(problem, source, settings, stock, "memcheck", _finished, verdict=verdict)
+            verdict = Verdict.model_validate(answer)
+        except Failure as failure:
+            verdict = Verdict.failed(failure)
+        return without_values(verdict) if settings.hide_values else verdict
+
+    def counters(self, problem: Problem, source: str, settings: Settings) -> dict[str, dict[str, float]]:
+        if not self._has_tool("ncu", settings):
+            return {}
+        try:
+            return self._hand_over(problem, source, settings, False, "counters", lambda _: True)
+        except Failure:
+            return {}
+
+    def _has_tool(self, name: str, settings: Settings) -> bool:
+        machine = self.machine(settings.device)
+        return machine.device != "cpu" and name in machine.versions
+
+    def _brief(self, problem: Problem, settings: Settings) -> tuple[Description, Rehearsal | None]:
+        """Remembered, so that a build need not wait for a judge."""
+        case = _case(problem, settings)
+        if known := self._briefings.get(case):
+            return known
+        with self._briefing:
+            if case not in self._briefings:
+                with self._judge(problem, settings) as judge:
+                    description, rehearsal = judge.call("describe"), judge.call("rehearsal")
+                self._briefings[case] = Description.model_validate(description), rehearsal and Rehearsal(**rehearsal)
+                if len(self._briefings) > _CASES_REMEMBERED:
+                    del self._briefings[next(iter(self._briefings))]
+            return self._briefings[case]
+
+    def _tune(self, problem: Problem, source: str, settings: Settings, stock: bool) -> dict[str, Any]:
+        """The fastest choice of the candidate's tunable constants. If none works, the first, to show why."""
+
+        def time_of(choice: dict[str, Any]) -> float:
+            try:
+                tuned = tunables.fixed(source, choice)
+                return self._hand_over(problem, tuned, settings, stock, "rough_time", bool) or math.inf
+            except Failure:
+                return math.inf
+
+        timings = [(in_background(time_of, choice), choice) for choice in tunables.choices(source)]
+        return min(timings, key=lambda pair: pair[0].result())[1] if timings else {}
+
+    def _hand_over(
+        self,
+        problem: Problem,
+        source: str,
+        settings: Settings,
+        stock: bool,
+        method: str,
+        is_sound: Callable[[Any], bool],
+        **more: Any,
+    ) -> Any:
+        """Build, then ask a judge. `is_sound` tells from the answer whether the build can be used again."""
+        settings, ticket = self.resolve(settings), object()
+        machine, rehearsal = self.machine(settings.device), self._brief(problem, settings)[1]
+        self._in_flight.add(ticket)
+        try:
+            # With a judge free, a rehearsal would only put the verdict off.
+            queued = len(self._in_flight) > len(settings.devices)
+            building = self._builder.build(source, settings, machine, stock, rehearsal if queued else None)
+            with building as (candidate, mark_sound), self._judge(problem, settings) as judge:
+                answer = judge.call(method, candidate=candidate, **more)
+                if is_sound(answer):
+                    mark_sound()
+            return answer
+        finally:
+            self._in_flight.discard(ticket)
+
+    @contextmanager
+    def _judge(self, problem: Problem, settings: Settings) -> Iterator[Worker]:
+        case = _case(problem, settings)
+        with self._lanes.judging(settings.devices, case) as lane:
+            try:
+                if lane.judge is None or lane.case != case:
+                    lane.dismiss()
+                    lane.judge, lane.case = Worker(self._spawner, may_spawn=True), case
+                    here = {"settings": settings.on(lane.device), "machine": self.machine(lane.device)}
+                    lane.judge.start("evaluator.judge.judge:Judge", problem=problem, **here)
+                yield lane.judge
+            except BaseException:
+                lane.dismiss()
+                raise
+
+    def _explain(self, verdict: Verdict, settings: Settings) -> Verdict:
+        """A candidate that could not run may have met the wrong device, or a missing compiler."""
+        if verdict.status not in ("compile_error", "crashed"):
+            return verdict
+        if verdict.backend in ("cuda", "triton") and not settings.on_gpu:
+            hint = f"This candidate is written for a GPU ({verdict.backend}), but the device is a CPU."
+            return verdict.model_copy(update={"reason": f"{hint}\n{verdict.reason}"})
+        self.require(verdict.backend, settings)
+        return verdict
+
+    def _check_isolation(self, settings: Settings) -> None:
+        isolation = self.machine(settings.device).isolation
+        if isolation.level == "full":
+            return
+        missing = " and ".join(means for means in ("landlock", "seccomp") if means not in isolation.means)
+        lack = f"This machine lacks {missing}, so the sandbox level is '{isolation.level}'"
+        if settings.require_sandbox:
+            raise MachineError(f"{lack}. Use a kernel or container that has it, or drop --require-sandbox.")
+        if not self._warned:
+            self._warned = True
+            logger.warning("%s. Judge only candidates that you trust.", lack)
+
+
+def _case(problem: Problem, settings: Settings) -> Case:
+    return problem.digest, problem.folder, settings
+
+
+def _finished(verdict: Any) -> bool:
+    return verdict["status"] in ("verified", "incorrect")

@@ -1,0 +1,167 @@
+"""The stations for one type of device, as nodes come and go."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import ray
+
+from evaluator.errors import FusewrightError, MachineError, UsageError
+from evaluator.executors.ray.post import POLL_SECONDS, Post
+from evaluator.facts import Machine
+
+logger = logging.getLogger("fusewright")
+
+_CHOICE, _WAIT = "FUSEWRIGHT_RAY_DEVICE", "FUSEWRIGHT_RAY_WAIT"
+_GATHER_SECONDS = 15
+_JOIN_SECONDS = 30  # for a node to join, when there is none
+_QUEUE_SECONDS = 120  # for Ray to start a station on a node that is there
+
+
+class Pool:
+    """All its stations are of one kind, because a run's results are stored under one device."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self._patience = _patience()
+        self._posts: dict[str, Post] = {}
+        self._first: Post | None = None
+        self._warned: set[str] = set()
+        self._changed = threading.Condition()
+        self._opened = self._last_staffed = time.monotonic()
+        self._survey()
+        threading.Thread(target=self._keep_surveying, daemon=True).start()
+
+    def machine(self) -> Machine:
+        with self._changed:
+            return (self._first or self._await(lambda ready: ready)[0]).machine
+
+    @contextmanager
+    def lease(self, topic: str, avoid: set[str]) -> Iterator[Post]:
+        """A station with room for a call, off the nodes to `avoid` if there are others."""
+
+        def free(ready: list[Post]) -> list[Post]:
+            elsewhere = [post for post in ready if post.node not in avoid]
+            return [post for post in elsewhere or ready if post.load < post.slots]
+
+        def cost(post: Post) -> tuple[bool, int, bool, float]:
+            # A change of problem costs a judge far more than an evaluation does.
+            return post.topic not in ("", topic), post.load, post.topic != topic, post.last_used
+
+        with self._changed:
+            post = min(self._await(free), key=cost)
+            post.load += 1
+            post.topic, post.last_used = topic or post.topic, time.monotonic()
+        try:
+            yield post
+        finally:
+            with self._changed:
+                post.load -= 1
+                self._changed.notify_all()
+
+    def _await(self, select: Callable[[list[Post]], list[Post]]) -> list[Post]:
+        while not (found := select(self._ready())):
+            self._check_hope()
+            self._changed.wait(POLL_SECONDS)
+        return found
+
+    def _in_state(self, *states: str) -> list[Post]:
+        return [post for post in self._posts.values() if post.state in states]
+
+    def _ready(self) -> list[Post]:
+        if self._first is None and self._is_gathering():
+            return []
+        wanted, ready = os.environ.get(_CHOICE, ""), []
+        for post in self._in_state("ready"):
+            if wanted.lower() not in post.kind.lower():
+                post.refuse(f"It has {post.kind}, and {_CHOICE} asks for {wanted}.")
+            elif self._first and post.kind != self._first.kind:
+                post.refuse(f"It has {post.kind}, and this run uses {self._first.kind}.")
+            else:
+                ready.append(post)
+        if ready:
+            self._first = self._first or self._choose(ready)
+            for post in self._in_state("refused"):
+                self._warn(f"Left out {post}: {post.refusal}")
+        return ready
+
+    def _is_gathering(self) -> bool:
+        """The choice of a kind must not depend on who is quick, nor wait long for devices that other jobs hold."""
+        early = time.monotonic() < self._opened + _GATHER_SECONDS
+        return bool(self._in_state("starting") or (early and self._in_state("queued")))
+
+    def _choose(self, ready: list[Post]) -> Post:
+        if len(kinds := sorted({post.kind for post in ready})) > 1:
+            raise MachineError(
+                f"The cluster's devices differ, and a run needs one kind. Set {_CHOICE} to a part of one of these:"
+                + "".join(f"\n  {kind}" for kind in kinds)
+            )
+        logger.info("Evaluators on the Ray cluster: %d (%s).", len(ready), ready[0].kind)
+        if (level := ready[0].machine.isolation.level) != "full":
+            self._warn(f"The nodes' sandbox level is '{level}'. Judge only candidates that you trust.")
+        return ready[0]
+
+    def _check_hope(self) -> None:
+        if self._in_state("starting", "ready"):
+            return
+        waited, what = time.monotonic() - self._last_staffed, "CPUs" if self.device == "cpu" else "a GPU"
+        refusals = sorted({f"\n  {post}: {post.refusal}" for post in self._in_state("refused")})
+        if self._in_state("queued", "lost"):
+            if waited > max(self._patience, _QUEUE_SECONDS):
+                raise MachineError(
+                    f"Ray found no node with {what} to spare in {waited:.0f} s. `ray status` shows what other jobs "
+                    f"hold, and {_WAIT}=SECONDS waits longer.{''.join(refusals)}"
+                )
+        elif refusals and (self._first is None or waited > self._patience):
+            raise MachineError(f"No node of the Ray cluster can be used:{''.join(refusals)}")
+        elif waited > self._patience:
+            raise MachineError(
+                f"The Ray cluster has no node with {what}{' left' if self._first else ''}. "
+                f"Add one with `ray start --address HOST:PORT`. {_WAIT}=SECONDS waits longer for one."
+            )
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            logger.warning("%s", " ".join(text.split()))
+
+    def _keep_surveying(self) -> None:
+        while True:
+            time.sleep(POLL_SECONDS)
+            with suppress(Exception):  # the head may be restarting
+                self._survey()
+
+    def _survey(self) -> None:
+        places = [post for node in ray.nodes() if node["Alive"] for post in Post.all_on(node, self.device)]
+        with self._changed:
+            if self._in_state("starting", "ready"):
+                self._last_staffed = time.monotonic()
+            known = {name: post for name, post in self._posts.items() if post.state != "lost"}
+            self._posts = {post.name: known.get(post.name, post) for post in places}
+            for post in places:
+                if post.name not in known:
+                    threading.Thread(target=self._watch, args=[post], daemon=True).start()
+
+    def _watch(self, post: Post) -> None:
+        try:
+            post.open()
+            with self._changed:
+                self._changed.notify_all()
+            while post.state == "ready":
+                post.ping()
+                time.sleep(POLL_SECONDS)
+        except FusewrightError as error:
+            post.refuse(str(error))
+        except Exception:
+            if post.state != "refused":
+                post.lose()
+
+
+def _patience() -> float:
+    try:
+        return float(os.environ.get(_WAIT) or _JOIN_SECONDS)
+    except ValueError:
+        raise UsageError(f"{_WAIT} must be a number of seconds.") from None

@@ -1,0 +1,128 @@
+"""The judge's side of a model that runs in another process."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
+from torch.utils._pytree import tree_map_only
+
+from evaluator.device.base import Device
+from evaluator.device.shared_memory import Arena, lay_out
+from evaluator.errors import Failure
+from evaluator.judge.reference import CONSTRUCTION_SEED, Inputs, Reference, Weights, tensors_of
+from evaluator.judge.weights import pair
+from evaluator.numerics.tensors import dense_info, info
+from evaluator.process.worker import Worker
+from evaluator.runner.messages import Contract, WeightInfo
+
+T = TypeVar("T")
+
+
+class Report(BaseModel):
+    """What a contender claims about a call."""
+
+    milliseconds: float = Field(gt=0, allow_inf_nan=False)
+    memory: int | None
+
+
+@dataclass(frozen=True)
+class Call:
+    report: Report
+    round_trip_ms: float  # by the judge's own clock
+    positions: list[torch.Tensor]
+    samples: list[torch.Tensor]
+
+
+class Stage:
+    """The arena, laid out for one problem. Weights pass through it one at a time, between calls."""
+
+    def __init__(self, reference: Reference, device: Device) -> None:
+        self.reference, self.device = reference, device
+        outputs = [torch.empty(out.shape, dtype=getattr(torch, out.dtype), device="meta") for out in reference.outputs]
+        slots = lay_out(reference.inputs + [info(tensor) for tensor in outputs])
+        self.input_slots, output_slots = slots[: len(reference.inputs)], slots[len(reference.inputs) :]
+        self._end = slots[-1].next_offset
+        size = max([self._end, *(lay_out([info(weight)])[0].next_offset for weight in reference.initial.values())])
+        self.arena = Arena(device, device.share_memory(size), size)
+        self.contract = Contract(reference.structure, reference.outputs, output_slots, size)
+        self.inputs = [self.arena.view(slot) for slot in self.input_slots]
+        self._outputs = [self.arena.view(slot) for slot in output_slots]
+
+    @property
+    def results(self) -> list[torch.Tensor]:
+        return self._outputs + [self.inputs[index] for index in self.reference.overwritten]
+
+    def fill(self, inputs: Inputs) -> Inputs:
+        """Wipe the last contender's outputs and put the inputs in. Returns them with slots in place of tensors."""
+        self.arena.poison(self._end)
+        for view, tensor in zip(self.inputs, tensors_of(inputs), strict=True):
+            view.copy_(tensor)
+        slots = iter(self.input_slots)
+        return tree_map_only(torch.Tensor, lambda _: next(slots), inputs)
+
+
+class Contender:
+    """Its process is stopped whenever it has no request to answer."""
+
+    def __init__(self, worker: Worker, stage: Stage) -> None:
+        self.worker, self._stage = worker, stage
+        self._written: Weights = {}
+        arguments = {"contract": stage.contract, "arguments": stage.reference.init_arguments, "seed": CONSTRUCTION_SEED}
+        self.weights = self.ask("attach", list[WeightInfo], descriptor=stage.arena.descriptor, **arguments)
+        strict = stage.reference.settings.protocol == "strict"
+        self.pairs = pair(stage.reference.weight_infos, self.weights) if strict else {}
+
+    def ask(self, method: str, answer_type: type[T], **arguments: Any) -> T:
+        with self._running():
+            return _parse(answer_type, self.worker.call(method, **arguments))
+
+    def tell(self, method: str, **arguments: Any) -> None:
+        with self._running():
+            self.worker.call(method, **arguments)
+
+    def write(self, weights: Weights) -> None:
+        for ours, theirs in self.pairs.items():
+            if self._written.get(ours) is not weights[ours]:
+                (slot,) = lay_out([dense_info(weights[ours])])
+                self._stage.arena.view(slot).copy_(weights[ours])
+                self.tell("write_weight", name=theirs, slot=slot)
+                self._written[ours] = weights[ours]
+
+    def call(self, inputs: Inputs, seed: int, positions: list[torch.Tensor] | None = None, **options: Any) -> Call:
+        """Run on a cold cache. The results are sampled before the judge's clock stops, so late work is of no use."""
+        stage = self._stage
+        slots = stage.fill(inputs)
+        stage.device.flush_cache()
+        stage.device.spread_threads(self.worker.pid)
+        with self._running():
+            start = time.perf_counter()
+            answer = self.worker.call("call", inputs=slots, seed=seed, **options)
+        samples = [result.take(chosen) for result, chosen in zip(stage.results, positions or [], strict=False)]
+        stage.device.synchronize()
+        round_trip = (time.perf_counter() - start) * 1e3
+        return Call(_parse(Report, answer), round_trip, positions or [], samples)
+
+    def launch_time(self, inputs: Inputs, **options: Any) -> float:
+        return self.ask("launch_time", FiniteFloat, inputs=self._stage.fill(inputs), **options)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self._stage.device.synchronize()
+        self.worker.resume()
+        try:
+            yield
+        finally:
+            self.worker.pause()
+
+
+def _parse(answer_type: type[T], answer: Any) -> T:
+    try:
+        return TypeAdapter(answer_type).validate_python(answer)
+    except ValidationError:
+        raise Failure(
+            "rejected", "The candidate interfered with the evaluator: its process gave an impossible answer."
+        ) from None

@@ -1,0 +1,1 @@
+"""Compares tensors, and decides how much error is allowed."""

@@ -1,0 +1,232 @@
+"""Runs models on the judge's orders. Candidates and baselines share this code, so that they are timed alike."""
+
+import base64
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import callback_handler
+from torch.utils._pytree import tree_map_only
+
+from evaluator.build.fast import hook
+from evaluator.device import policy
+from evaluator.device.selection import open_device
+from evaluator.device.shared_memory import Arena, Slot
+from evaluator.errors import Failure
+from evaluator.facts import TensorInfo
+from evaluator.numerics.tensors import flatten, info
+from evaluator.problem import Problem
+from evaluator.process.service import report_compiling
+from evaluator.runner import diagnosis, guards, profiling
+from evaluator.runner.loading import load_problem, run_module
+from evaluator.runner.messages import Contract, WeightInfo, describe_weights, named_weights
+from evaluator.settings import Baseline, Settings
+from evaluator.verdict import KernelTime
+
+# Bound before a candidate can patch them, so that no work can be put off until its outputs are copied.
+_copy = torch._C.TensorBase.copy_
+_WITHOUT_FUNCTION_MODES, _WITHOUT_DISPATCH_MODES = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
+
+
+class Runner:
+    _factory: Callable[..., Any]
+
+    def __init__(self, settings: Settings) -> None:
+        policy.apply_policy(settings)
+        self._settings = settings
+        self._variants: dict[str, Callable[..., Any]] = {}
+        self._kept: list[torch.Tensor] = []
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        yield
+
+    def attach(self, descriptor: int, contract: Contract, arguments: list[Any], seed: int) -> list[WeightInfo]:
+        """Map the arena and build the model."""
+        self._device = open_device(self._settings.device)
+        self._arena = Arena(self._device, descriptor, contract.arena_bytes)
+        self._contract = contract
+        self._places = [self._arena.view(slot) for slot in contract.output_slots]
+        with self._blamed():
+            self._model = policy.construct(self._factory, arguments, seed, self._settings)
+            self._weight_bytes = sum(weight.nbytes for weight in named_weights(self._model).values())
+            return self.weights()
+
+    def weights(self) -> list[WeightInfo]:
+        return describe_weights(self._model)
+
+    def write_weight(self, name: str, slot: Slot) -> None:
+        with self._blamed():
+            weight = named_weights(self._model)[name]
+            weight.copy_(self._arena.view(slot).reshape(weight.shape))
+            self._device.synchronize()
+
+    def set_training(self, training: bool) -> None:
+        with self._blamed():
+            self._model.train(training)
+
+    def call(self, inputs: list[Any], seed: int, variant: str = "", keep: bool = False) -> dict[str, Any]:
+        """One timed call, whose outputs are left in the arena."""
+        forward = self._prepare(inputs, seed, variant)
+        kept = self._device.memory_in_use() - self._weight_bytes  # caches and workspaces count too
+        with self._blamed():
+            self._device.lead_in()
+            outputs, milliseconds, memory = self._device.measure(forward)
+            self._export(outputs)
+        if keep:
+            self._kept = outputs
+        return {"milliseconds": milliseconds, "memory": None if memory is None else memory + kept}
+
+    def launch_time(self, inputs: list[Any], variant: str = "") -> float:
+        with self._blamed():
+            return self._device.launch_time(self._prepare(inputs, 0, variant))
+
+    def export_kept(self) -> None:
+        with self._blamed():
+            self._export(self._kept)
+        self._kept = []
+
+    def release_memory(self) -> None:
+        with self._blamed():
+            self._device.release_memory()
+
+    def _prepare(self, inputs: list[Any], seed: int, variant: str = "") -> Callable[[], list[torch.Tensor]]:
+        arguments = tree_map_only(Slot, self._arena.view, inputs)
+        model = self._variants.get(variant, self._model)
+        policy.seed_everything(seed)
+        return lambda: self._conform(model(*arguments))
+
+    def _conform(self, output: Any) -> list[torch.Tensor]:
+        tensors, structure = flatten(output)
+        if structure != self._contract.structure:
+            raise Failure("incorrect", f"The output is {structure}, but the reference's is {self._contract.structure}.")
+        pairs = zip(tensors, self._contract.outputs, strict=True)
+        return [self._conform_tensor(f"Output {index}", *pair) for index, pair in enumerate(pairs)]
+
+    def _conform_tensor(self, name: str, tensor: torch.Tensor, wanted: TensorInfo) -> torch.Tensor:
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            raise Failure("rejected", f"{name} is a {type(tensor).__name__} ({tensor.layout}), not a plain tensor.")
+        if list(tensor.shape) != wanted.shape or tensor.dtype != getattr(torch, wanted.dtype):
+            raise Failure("incorrect", f"{name} is {info(tensor)}, but the reference's is {wanted}.")
+        if str(tensor.device) != self._settings.device and tensor.ndim:
+            raise Failure("incorrect", f"{name} is on {tensor.device}, not on {self._settings.device}.")
+        strides = zip(wanted.shape, wanted.stride, tensor.stride(), strict=True)
+        if any(size > 1 and ours != theirs for size, ours, theirs in strides):
+            return tensor.new_empty_strided(wanted.shape, wanted.stride).copy_(tensor)
+        return tensor.resolve_neg().resolve_conj()
+
+    def _export(self, outputs: list[torch.Tensor]) -> None:
+        with _WITHOUT_FUNCTION_MODES(), _WITHOUT_DISPATCH_MODES():
+            for place, tensor in zip(self._places, outputs, strict=True):
+                _copy(place, tensor)
+        self._device.synchronize()
+
+
+class BaselineRunner(Runner):
+    def __init__(self, settings: Settings, problem: Problem) -> None:
+        super().__init__(settings)
+        self._factory = load_problem(problem).Model
+
+    def add_compiled(self, name: Baseline, inputs: list[Any]) -> None:
+        """Compiling needs no GPU, but autotuning needs it undisturbed, or the baseline would be slower than it is."""
+        # CUDA graphs would add a copy of each input to the call, and launching is already overlapped.
+        mode = "max-autotune-no-cudagraphs" if name == "max-autotune" else None
+        self._variants[name] = torch.compile(self._model, mode=mode, dynamic=False)
+        callback_handler.clear()
+        if name == "compile":  # it tunes only when its kernels first run
+            callback_handler.register_start_callback(lambda _: self._device.claim("none"))
+            callback_handler.register_end_callback(lambda _: self._device.claim("exclusive"))
+        with self._device.hold("exclusive" if name == "max-autotune" else "none"):
+            self._prepare(inputs, 0, name)()
+        self._device.release_memory()
+
+    def profile(self, inputs: list[Any], seed: int, variant: str) -> list[KernelTime]:
+        return profiling.profile(self._prepare(inputs, seed, variant), self._device, None)
+
+
+class CandidateRunner(Runner):
+    def __init__(self, settings: Settings, build: Path, headers: Path | None) -> None:
+        super().__init__(settings)
+        if settings.on_gpu and settings.device != "cuda:0":
+            torch.cuda.set_device(settings.device)  # for a plain "cuda" at import
+        if headers:
+            hook.install(headers)
+        self._build = build
+        self._source = ""
+        self._flags = policy.global_flags()
+        _watch_compilers()
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure:
+            raise
+        except BaseException as error:
+            raise diagnosis.diagnose(error, self._source) from None
+
+    def load(self, source: str) -> None:
+        self._source = source
+        path = self._build / diagnosis.FILENAME
+        with self._blamed():
+            path.write_text(source, encoding="utf-8")
+            module = run_module("candidate", source, str(path))
+        if not callable(getattr(module, "ModelNew", None)):
+            raise Failure("no_code", "The source does not define `ModelNew`.")
+        self._factory = module.ModelNew
+
+    def rehearse(self, script: str) -> None:
+        """One call on made-up inputs, for what it compiles."""
+
+        def made_up(wanted: TensorInfo) -> torch.Tensor:
+            dtype = getattr(torch, wanted.dtype)
+            tensor = torch.empty_strided(wanted.shape, wanted.stride, dtype=dtype, device=self._settings.device)
+            return tensor.uniform_() if tensor.is_floating_point() else tensor.zero_()
+
+        arguments, inputs = pickle.loads(base64.b64decode(script))
+        with self._blamed():
+            device = open_device(self._settings.device)
+            policy.construct(self._factory, arguments, 0, self._settings)(*tree_map_only(TensorInfo, made_up, inputs))
+            device.synchronize()
+
+    def changed_flags(self) -> dict[str, str]:
+        return {name: value for name, value in policy.global_flags().items() if value != self._flags[name]}
+
+    def profile(self, inputs: list[Any], seed: int) -> list[KernelTime]:
+        return profiling.profile(self._prepare(inputs, seed), self._device, self._build)
+
+    def call_for_profiler(self, inputs: list[Any], seed: int) -> None:
+        with self._blamed(), torch.cuda.profiler.profile():
+            self._prepare(inputs, seed)()
+            self._device.synchronize()
+
+    def check_bounds(self, inputs: list[Any], seed: int) -> None:
+        guards.check_bounds(self._prepare(inputs, seed), self._device)
+
+
+def _watch_compilers() -> None:
+    """Triton and torch.compile build inside the first call."""
+    callback_handler.register_start_callback(lambda _: report_compiling(True))
+    callback_handler.register_end_callback(lambda _: report_compiling(False))
+    try:
+        from triton import knobs
+        from triton.runtime import build
+    except ImportError:
+        return
+    knobs.runtime.jit_cache_hook = lambda **_: report_compiling(True)
+    knobs.runtime.jit_post_compile_hook = lambda **_: report_compiling(False)
+    if hasattr(build, "_build"):  # its launchers are C, and have no hook
+        build._build = _compiling()(build._build)
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    report_compiling(True)
+    try:
+        yield
+    finally:
+        report_compiling(False)
