@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agent.api import evaluate, optimize
-    from agent.parts.results import Optimized, PartResult
+    from agent.model.results import Optimized, PartResult
 
 __all__ = ["Optimized", "PartResult", "evaluate", "optimize"]
 
-_MODULES = {"evaluate": "api", "optimize": "api", "Optimized": "parts.results", "PartResult": "parts.results"}
+_MODULES = {"evaluate": "api", "optimize": "api", "Optimized": "model.results", "PartResult": "model.results"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agent import catalogue
-from agent.bench import Bench, candidate_in
-from agent.cli.terminal import tell
 from agent.options import Options, load_options
-from agent.venues import open_venue
+from agent.report.console import tell
+from agent.search.session import Bench, candidate_in
+from agent.search.venues import open_venue
+from agent.store import catalogue
 from evaluator import Problem, UsageError, Venue, Verdict
 from evaluator.limits import REPLY_BYTES
 from evaluator.settings import Precision
@@ -19,7 +19,7 @@ from evaluator.settings import Precision
 if TYPE_CHECKING:
     from torch import nn
 
-    from agent.parts.results import Optimized
+    from agent.model.results import Optimized
 
 _BENCHES_KEPT = 64
 _FROM_THE_MODEL = ("precision", "mode", "protocol", "set")
@@ -45,8 +45,8 @@ def optimize(
     their shapes, and for the model's present device, type and mode. Without `llm` or `command`, the fuser works alone.
     `options` are those of `fusewright run`, such as `turns=2`. docs/your-model.md has the rest.
     """
-    from agent.parts import optimizing
-    from agent.parts.subject import Subject
+    from agent.model import optimizing
+    from agent.model.subject import Subject
 
     if fixed := next((name for name in _FROM_THE_MODEL if name in options), None):
         raise UsageError(

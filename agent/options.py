@@ -7,10 +7,9 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError, field_validator
 
-from agent.catalogue import suggestion
 from evaluator import Settings, UsageError
 from evaluator.limits import SOURCE_BYTES
-from evaluator.text import read_text
+from evaluator.text import read_text, suggestion
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -4,9 +4,9 @@ import argparse
 import re
 from pathlib import Path
 
-from agent.cli.terminal import say, say_table
-from agent.proposers.fuser import fuse
-from agent.results import SPEEDUP_CAP, geometric_mean
+from agent.fuser.proposer import fuse
+from agent.report.console import say, say_table
+from agent.store.results import SPEEDUP_CAP, geometric_mean
 from benchmarks.sweep import Row, parser, sweep
 from evaluator import Evaluator, Problem, Settings
 

@@ -9,8 +9,8 @@ import time
 from itertools import cycle
 from pathlib import Path
 
-from agent import bundled
-from agent.cli.terminal import say_table
+from agent.report.console import say_table
+from agent.store import bundled
 from agent.store.layout import RECORD, folders_in
 from agent.store.solutions import load_solution
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from agent import catalogue
+from agent.store import catalogue
 from evaluator import Evaluator, Problem, Settings
 
 WATCH = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=20"]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from agent import optimize
-from agent.cli.terminal import say_table
+from agent.report.console import say_table
 
 Example = tuple[nn.Module, torch.Tensor]
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from agent.cli.terminal import say_table
+from agent.report.console import say_table
 from benchmarks.sweep import Row, parser, sweep
 from evaluator import Evaluator, Problem, Settings
 from evaluator.facts import Estimate

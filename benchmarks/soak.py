@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from agent import bundled
+from agent.store import bundled
 from evaluator import Evaluator, Problem, Settings
 from evaluator.limits import MIB
 

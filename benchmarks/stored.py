@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from agent import bundled
-from agent.cli.terminal import say_table
+from agent.report.console import say_table
+from agent.store import bundled
 from agent.store.layout import folders_in
 from agent.store.solutions import Solution, load_solution
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from agent import catalogue
+from agent.store import catalogue
 from evaluator import Evaluator, FusewrightError
 
 Row = dict[str, Any]

@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from agent import bundled
-from agent.replies.parser import extract
+from agent.llm.replies.parser import extract
+from agent.store import bundled
 from evaluator import Evaluator, Problem, Settings, Verdict
 from evaluator.process.access import environment
 from evaluator.process.background import in_background

@@ -1,8 +1,10 @@
 """Text as people and models really save it."""
 
 import codecs
+import difflib
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from evaluator.errors import UsageError
@@ -57,3 +59,8 @@ def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit * 2 // 3]}\n[...]\n{text[-(limit // 3 - 7) :]}"
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(typed, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""

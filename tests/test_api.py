@@ -17,8 +17,8 @@ from test_parts import Net
 from torch import nn
 
 from agent import evaluate, optimize
-from agent.dropin.runtime.sites import FallbackWarning
-from agent.parts import choosing, finding
+from agent.export.runtime.sites import FallbackWarning
+from agent.model import choosing, finding
 from evaluator import MachineError, ProblemError, UsageError
 
 QUICK = {"baselines": ["eager"], "progress": None}

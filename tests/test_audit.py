@@ -7,9 +7,9 @@ import pytest
 from commands import QUICK, fusewright, lines
 from sources import Task
 
-from agent.audit.eval_results import claims_in
-from agent.audit.findings import Claim
-from agent.audit.folders import Problems, samples_in
+from agent.interop.audit.eval_results import claims_in
+from agent.interop.audit.findings import Claim
+from agent.interop.audit.folders import Problems, samples_in
 from evaluator import UsageError
 
 FIRST, SECOND = "self.first = nn.Linear(64, 64)\n", "self.second = nn.Linear(64, 32)\n"

@@ -13,13 +13,14 @@ from commands import QUICK, fusewright, lines
 from markdown_it import MarkdownIt
 from sources import Task
 
-from agent import catalogue, manual
-from agent.bench import Bench
 from agent.cli import flags
-from agent.cli.terminal import say_table
-from agent.leaderboard import Leaderboard
 from agent.options import Options, load_options
-from agent.sizing import fit_to_cpu
+from agent.report.console import say_table
+from agent.search import manual
+from agent.search.session import Bench
+from agent.search.sizing import fit_to_cpu
+from agent.store import catalogue
+from agent.store.leaderboard import Leaderboard
 from agent.store.solutions import Solutions
 from evaluator import Evaluator, Problem, ProblemError, Settings
 

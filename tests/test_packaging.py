@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from agent import bundled, catalogue
+from agent.store import bundled, catalogue
 from agent.store.layout import folders_in
 from agent.store.solutions import load_solution
 from evaluator import Problem

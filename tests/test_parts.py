@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from agent.parts import finding
-from agent.parts.checking import Truth
-from agent.parts.finding import Finder
-from agent.parts.subject import Subject
+from agent.model import finding
+from agent.model.checking import Truth
+from agent.model.finding import Finder
+from agent.model.subject import Subject
 from evaluator.runner.loading import load_problem
 
 

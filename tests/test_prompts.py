@@ -7,10 +7,11 @@ import pytest
 import torch
 from sources import CPU, GPU, Task
 
-from agent import bundled, manual
-from agent.bench import Bench
 from agent.options import load_options
-from agent.prompting import tokens_in
+from agent.search import manual
+from agent.search.prompts import tokens_in
+from agent.search.session import Bench
+from agent.store import bundled
 from evaluator import Problem
 from evaluator.judge import tools
 

@@ -11,14 +11,15 @@ from commands import fusewright
 from playwright.sync_api import expect, sync_playwright
 from sources import Task
 
-from agent import bundled, manual
-from agent.bench import Bench
-from agent.cli.reporting import report
-from agent.leaderboard import Leaderboard
+from agent.cli.report import report
 from agent.options import load_options
 from agent.report.listings import Listings
+from agent.search import manual
+from agent.search.session import Bench
+from agent.store import bundled
 from agent.store.events import Judged, Settled
 from agent.store.layout import folders_in
+from agent.store.leaderboard import Leaderboard
 from agent.store.records import Origin
 from agent.store.runs import Run, runs_of
 from agent.store.solutions import Solutions, load_solution

@@ -13,9 +13,9 @@ import pytest
 from commands import QUICK, fusewright, lines, start
 from sources import Task
 
-from agent.jobs import deal_devices, job_count
 from agent.options import Options, load_options
-from agent.results import summarise
+from agent.search.jobs import deal_devices, job_count
+from agent.store.results import summarise
 from agent.store.runs import runs_of
 from agent.store.suites import Suite
 

@@ -10,7 +10,7 @@ import typer
 
 from agent.cli import flags
 from agent.cli.flags import Json, with_flags
-from agent.cli.terminal import Remarks, tell
+from agent.report.console import Remarks, tell
 from evaluator import FusewrightError, MachineError
 
 app = typer.Typer(
@@ -41,7 +41,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Search for a faster kernel, and store the best."""
-    from agent.cli import searching
+    from agent.cli import run as searching
 
     raise typer.Exit(searching.run(problems or [], resume, given, as_json))
 
@@ -84,7 +84,7 @@ def leaderboard(
     as_json: Json = False,
 ) -> None:
     """List each problem's best solution, or all of one's."""
-    from agent.cli import listing
+    from agent.cli import leaderboard as listing
 
     raise typer.Exit(listing.leaderboard(problem, given, "json" if as_json else style))
 
@@ -112,7 +112,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Print a solution with its evidence, or a run's attempts."""
-    from agent.cli import browsing
+    from agent.cli import show as browsing
 
     raise typer.Exit(browsing.show(name, given, source, as_json))
 
@@ -129,7 +129,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a stored kernel as one file that patches your module."""
-    from agent.cli import exporting
+    from agent.cli import export as exporting
 
     raise typer.Exit(exporting.export(problem, output, shape or [], given, as_json))
 
@@ -138,7 +138,7 @@ def export(
 @with_flags(flags.JUDGING)
 def report(given: Given, output: Output, as_json: Json = False) -> None:
     """Write the leaderboard and its evidence as one HTML page."""
-    from agent.cli import reporting
+    from agent.cli import report as reporting
 
     raise typer.Exit(reporting.report(output, given, as_json))
 
@@ -155,7 +155,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Judge a KernelBench run folder, under that benchmark's protocol and ours."""
-    from agent.cli import auditing
+    from agent.cli import audit as auditing
 
     raise typer.Exit(auditing.audit(run_folder, problem_folder, output, given, as_json))
 
@@ -166,7 +166,7 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Say how large the build cache is, or clear it."""
-    from agent.cli import caching
+    from agent.cli import cache as caching
 
     raise typer.Exit(caching.cache(clear, as_json))
 
@@ -175,7 +175,7 @@ def cache(
 @with_flags(flags.WORKSPACE)
 def problems(given: Given, as_json: Json = False) -> None:
     """List the built-in problems."""
-    from agent.cli import browsing
+    from agent.cli import show as browsing
 
     raise typer.Exit(browsing.problems(as_json))
 
@@ -197,7 +197,7 @@ def mcp(given: Given) -> None:
 
     if importlib.util.find_spec("mcp") is None:
         raise MachineError("This command needs the `mcp` package. Run `pip install mcp`.")
-    from agent.mcp_server import serve
+    from agent.mcp.server import serve
 
     serve(load_options(given))
 

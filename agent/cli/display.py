@@ -11,12 +11,14 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.spinner import Spinner
 from rich.text import Text
 
-from agent.bench import Bench
-from agent.cli.terminal import baseline_name, describe, printable, say, say_json, tell
-from agent.proposers.base import Usage
-from agent.results import SPEEDUP_CAP, result_line
+from agent.llm.proposers.base import Usage
+from agent.report.attempts import attempt_line
+from agent.report.console import say, say_json, tell
+from agent.report.formatting import baseline_name, describe, printable
+from agent.search.session import Bench
 from agent.store.events import Activity, Event, Note, Settled
-from agent.store.runs import Attempt, Run, fastest
+from agent.store.results import SPEEDUP_CAP
+from agent.store.runs import Run, fastest
 
 
 class Display:
@@ -143,17 +145,6 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
                 f"as 1x, {scores['geometric_mean']:.2f}x of the verified ({scores['geometric_mean_uncapped']:.2f}x "
                 "uncapped)"
             )
-
-
-def attempt_line(run: Run, attempt: Attempt) -> dict[str, Any]:
-    assert attempt.verdict and attempt.settled
-    origin = {
-        "author": attempt.origin.author,
-        "attempt": attempt.id,
-        "parent": attempt.origin.parent,
-        "turn": attempt.turn,
-    }
-    return result_line(run.header.contest, attempt.verdict, attempt.path, **origin, stored=attempt.settled.stored)
 
 
 def attempt_text(run: Run, number: int) -> str:

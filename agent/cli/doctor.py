@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from agent.cli.terminal import say_json, say_table
 from agent.options import load_options
-from agent.venues import open_venue
+from agent.report.console import say_json, say_table
+from agent.search.venues import open_venue
 from evaluator import MachineError
 from evaluator.process.cache_root import cache_root
 

@@ -5,17 +5,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from agent import catalogue, manual
-from agent import replay as replaying
-from agent.bench import Bench, candidate_in
 from agent.cli.display import Display
-from agent.cli.listing import filters
-from agent.cli.terminal import describe, say, say_json, tell
-from agent.leaderboard import Leaderboard
+from agent.cli.leaderboard import filters
 from agent.options import load_options
-from agent.results import result_line
+from agent.report.console import say, say_json, tell
+from agent.report.formatting import describe
+from agent.search import manual
+from agent.search import replay as replaying
+from agent.search.session import Bench, candidate_in
+from agent.search.venues import open_venue
+from agent.store import catalogue
+from agent.store.leaderboard import Leaderboard
+from agent.store.results import result_line
 from agent.store.solutions import load_solution
-from agent.venues import open_venue
 from evaluator import FusewrightError, Problem, UsageError
 from evaluator.limits import REPLY_BYTES
 from evaluator.text import decode

@@ -4,8 +4,8 @@ from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
-from agent.bench import Bench
 from agent.cli.display import Display, conclusion, heading, summary_lines, usage_text
+from agent.search.session import Bench
 from agent.search.suite import SuiteSearch
 from agent.store.events import Event, Settled
 from agent.store.runs import Run, fastest

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from agent.cli.terminal import baseline_name
+from agent.report.formatting import baseline_name
 from agent.report.standings import Candidate, Standing
 
 

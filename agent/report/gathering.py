@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from agent.leaderboard import is_wanted
 from agent.report.standings import Candidate, File, Standing, anchor
 from agent.store.layout import damaged, solution_folders
+from agent.store.leaderboard import is_wanted
 from agent.store.records import Contest
 from agent.store.runs import Attempt, Run
 from agent.store.solutions import load_solution

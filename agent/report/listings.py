@@ -15,7 +15,7 @@ from pygments.lexers.c_like import CudaLexer
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
-from agent.cli.terminal import printable
+from agent.report.formatting import printable
 
 # Pygments takes some seconds for each megabyte, and difflib's time can grow with the square of the lines.
 _HIGHLIGHTED_IN_ALL = 3_000_000

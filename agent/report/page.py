@@ -12,13 +12,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from agent.cli.terminal import baseline_name, printable
 from agent.report import charts, tree
+from agent.report.formatting import baseline_name, printable
 from agent.report.gathering import Gathering
 from agent.report.listings import Listings
 from agent.report.standings import Standing, outcome
 from agent.report.text import breakable, figure, size
-from agent.results import SPEEDUP_CAP, result_line, summarise
+from agent.store.results import SPEEDUP_CAP, result_line, summarise
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from agent.proposers.base import Usage
+from agent.llm.proposers.base import Usage
 from agent.store.files import slug
 from agent.store.records import Contest, Origin, Record
 from evaluator import Verdict

@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from agent.cli.terminal import printable
+from agent.report.formatting import printable
 
 
 def breakable(name: str) -> Markup:

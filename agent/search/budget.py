@@ -3,7 +3,7 @@
 import time
 
 from agent.options import Options
-from agent.prompting import tokens_in
+from agent.search.prompts import tokens_in
 from agent.store.runs import Attempt, Run, fastest
 
 _PROGRESS = 0.98  # a turn that gains less than 2% has gained nothing

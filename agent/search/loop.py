@@ -2,12 +2,12 @@
 
 from concurrent.futures import as_completed
 
-from agent.bench import Bench
-from agent.prompting import Prompter, tokens_in
-from agent.proposers import fuser
-from agent.proposers.base import PromptTooLong, Proposer
+from agent.fuser import proposer as fuser
+from agent.llm.proposers.base import PromptTooLong, Proposer
 from agent.search.budget import Budget, no_more_to_gain
 from agent.search.moves import Move, choose
+from agent.search.prompts import Prompter, tokens_in
+from agent.search.session import Bench
 from agent.store.events import Activity, Finished, Note
 from agent.store.records import Origin
 from agent.store.runs import Attempt, Run, fastest

@@ -5,14 +5,14 @@ import threading
 from pathlib import Path
 from typing import Any, Protocol
 
-from agent.bench import Bench
-from agent.jobs import Job, Jobs
+from agent.llm.proposers.base import Proposer, Usage, affects_every_problem
 from agent.options import Options
-from agent.proposers.base import Proposer, Usage, affects_every_problem
-from agent.results import Line, result_line, summarise
 from agent.search.budget import Budget
+from agent.search.jobs import Job, Jobs
 from agent.search.loop import Search
+from agent.search.session import Bench
 from agent.store.events import Activity, Event
+from agent.store.results import Line, result_line, summarise
 from agent.store.runs import Run, fastest
 from agent.store.suites import Member, Suite
 from evaluator import FusewrightError, Problem, UsageError

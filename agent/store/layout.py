@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from agent import bundled
+from agent.store import bundled
 from agent.store.files import slug
 from evaluator import UsageError
 from evaluator.limits import SOURCE_BYTES

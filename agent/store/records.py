@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, model_validator
 
-from agent.proposers.base import Usage
+from agent.llm.proposers.base import Usage
 from agent.store.layout import FORMAT_VERSION
 from evaluator import Problem, Settings, Verdict
 from evaluator.facts import Machine

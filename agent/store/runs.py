@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from agent.proposers.base import Usage
+from agent.llm.proposers.base import Usage
 from agent.store.events import EVENTS, Activity, Event, Judged, Proposed, Settled
 from agent.store.files import slug, write_text, writing
 from agent.store.records import FORMAT_VERSION, Contest, Origin

@@ -11,8 +11,8 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
+from agent.llm.redact_keys import redact
 from agent.options import Options
-from agent.secrecy import redact
 from agent.store.files import write_text, writing
 from evaluator import UsageError
 from evaluator.limits import REPLY_BYTES

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sources import problem_text
 
-from agent import catalogue
 from agent.fuser import rewrite
 from agent.fuser.graph import Declined
 from agent.fuser.index import Index, flat, unflat
+from agent.store import catalogue
 from evaluator import Problem
 from evaluator.source.overrides import constants
 

@@ -6,9 +6,9 @@ import psutil
 import pytest
 from model_server import KEY
 
-from agent.proposers.base import ServiceError
-from agent.proposers.command import CommandProposer
-from agent.secrecy import redact
+from agent.llm.proposers.base import ServiceError
+from agent.llm.proposers.command import CommandProposer
+from agent.llm.redact_keys import redact
 from evaluator import UsageError
 from evaluator.limits import REPLY_BYTES
 

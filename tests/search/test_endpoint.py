@@ -5,10 +5,10 @@ import socket
 import pytest
 from model_server import KEY, USAGE, Answer, delta, refusal, says, stream, whole
 
+from agent.llm.proposers import endpoint
+from agent.llm.proposers.base import PromptTooLong, ServiceError, Usage
+from agent.llm.proposers.endpoint import EndpointProposer
 from agent.options import Options
-from agent.proposers import endpoint
-from agent.proposers.base import PromptTooLong, ServiceError, Usage
-from agent.proposers.endpoint import EndpointProposer
 from evaluator import UsageError
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.replies.parser import extract
+from agent.llm.replies.parser import extract
 from evaluator.errors import Failure
 from evaluator.limits import REPLY_BYTES
 from evaluator.source.static import check_source

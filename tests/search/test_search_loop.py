@@ -3,14 +3,14 @@
 import pytest
 from model_server import BROKEN, KEY, RIGHT, TASK, WRONG, delta, files_with, refusal, says, stream, writes
 
-from agent.bench import Bench
+from agent.llm.proposers.base import PromptTooLong, ServiceError
+from agent.llm.proposers.command import CommandProposer
+from agent.llm.proposers.endpoint import EndpointProposer
 from agent.options import Options
-from agent.prompting import tokens_in
-from agent.proposers.base import PromptTooLong, ServiceError
-from agent.proposers.command import CommandProposer
-from agent.proposers.endpoint import EndpointProposer
 from agent.search.budget import Budget
 from agent.search.loop import Search
+from agent.search.prompts import tokens_in
+from agent.search.session import Bench
 from agent.store.runs import Run, runs_of
 
 NOTHING = says("I would rather not.")

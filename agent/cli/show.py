@@ -1,0 +1,69 @@
+"""`show` and `problems`, which only read."""
+
+from typing import Any
+
+from agent.cli.display import attempt_text
+from agent.cli.leaderboard import filters, workspace_in
+from agent.report.attempts import attempt_line
+from agent.report.console import say, say_json, say_table
+from agent.report.formatting import describe
+from agent.store import catalogue
+from agent.store.leaderboard import Leaderboard, read_entry
+from agent.store.runs import Run, find_run
+from agent.store.solutions import Solution, load_solution
+from evaluator import Problem
+
+
+def show(name: str, given: dict[str, Any], source_only: bool, as_json: bool) -> int:
+    workspace, wanted = workspace_in(given), filters(given)
+    if folder := find_run(workspace, name):
+        _show_run(Run.open(folder), as_json)
+        return 0
+    solution = load_solution(Leaderboard(workspace).one(name, **wanted))
+    if as_json:
+        more = {"record": solution.record.model_dump(mode="json"), "source": solution.source()}
+        say_json(read_entry(solution.folder).line | more)
+    else:
+        say(solution.source().rstrip() if source_only else f"{_evidence(solution)}\n\n{solution.source().rstrip()}")
+    return 0
+
+
+def _show_run(run: Run, as_json: bool) -> None:
+    for attempt in run.attempts:
+        if not as_json:
+            say(f"{attempt_text(run, attempt.number)}\n    {attempt.path}")
+        elif attempt.settled:
+            say_json(attempt_line(run, attempt))
+
+
+def _evidence(solution: Solution) -> str:
+    record, verdict = solution.record, solution.record.verdict
+    facts = {
+        "problem": f"{record.contest.problem}: {', '.join(record.inputs)}",
+        "conditions": ", ".join(f"{key} {getattr(record.contest, key)}" for key in ("precision", "mode", "protocol")),
+        "verdict": describe(verdict),
+        "floor": f"{record.floor_ms:.3g} ms",
+        "author": "; ".join(filter(None, [record.origin.author, record.origin.approach, *record.origin.rewrites])),
+        "measured": f"{record.date:%Y-%m-%d} on {record.machine.name}",
+        "safety": f"sandbox {record.machine.isolation.level}, memcheck {verdict.memcheck}",
+        "versions": ", ".join(f"{tool} {version}" for tool, version in record.machine.versions.items()),
+        "path": str(solution.path),
+    }
+    checks = [
+        f"  {t.name}: error {t.error:.2g} of {t.error_limit:.2g} allowed" for t in verdict.trials if t.error_limit
+    ]
+    skipped = [f"  {name}: left out, {why}" for name, why in verdict.left_out.items()]
+    return "\n".join([*(f"{key:<11}{value}" for key, value in facts.items()), "checks", *checks, *skipped])
+
+
+def problems(as_json: bool) -> int:
+    listed = [
+        {"problem": name, "summary": Problem.load(path).summary, "path": str(path)}
+        for name, path in catalogue.built_in().items()
+    ]
+    if as_json:
+        for entry in listed:
+            say_json(entry)
+    else:
+        say_table(["problem", "what it is"], [[entry["problem"], entry["summary"]] for entry in listed])
+    return 0

@@ -1,0 +1,77 @@
+"""From a stored solution to a file that has been tested the way production runs it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from agent.export import harness
+from agent.export.vetting import Vetted, first_that_holds
+from agent.options import Options
+from agent.search.budget import Budget
+from agent.search.loop import Search
+from agent.search.session import Bench
+from agent.store.solutions import Solution
+from evaluator import FusewrightError, Venue, Verdict
+from evaluator.text import shorten
+
+logger = logging.getLogger("fusewright")
+
+
+class NotExported(FusewrightError):
+    exit_code = 1
+
+
+@dataclass(frozen=True)
+class Export:
+    text: str
+    shapes: list[tuple[Bench, Vetted]]
+
+
+def export(
+    venue: Venue, solution: Solution, shapes: list[dict[str, Any]], options: Options, say: Callable[[str], None]
+) -> Export:
+    """`shapes` are overrides, each for one more shape."""
+    conditions = {"precision": solution.record.contest.precision, "mode": "eval", "protocol": "strict"}
+    options = options.model_copy(update=conditions | {"backend": None, "fuser": True})
+    problems = [solution.problem().with_overrides(shape) for shape in [{}, *shapes]]
+    benches = [Bench(venue, p, options, resize=False) for p in {p.digest: p for p in problems}.values()]
+    kernels: list[Vetted] = []
+
+    def write() -> str:
+        cases = [(bench.problem, vetted) for bench, vetted in zip(benches, kernels, strict=False)]
+        return venue.run_job("agent.export.job:write", cases=cases, settings=benches[0].settings.on_one_device())
+
+    for number, bench in enumerate(benches):
+        say(f"Verifying in eval mode, on {', '.join(map(str, bench.description.inputs))}")
+        kernels.append(_kernel_for(bench, solution))
+        text = write()
+        say("Testing under torch.compile" + " and in a CUDA graph" * bench.settings.on_gpu)
+        _require(harness.under_compile(bench, text, number), "under torch.compile")
+        if bench.settings.on_gpu and not harness.in_cuda_graph(bench, text, number, patched=True).verified:
+            logger.warning("The kernel fails in a CUDA graph, so it will run only on the default stream.")
+            kernels[number] = replace(kernels[number], any_stream=False)
+            _require(harness.in_cuda_graph(bench, text := write(), number, patched=True), "in a CUDA graph")
+    return Export(text, list(zip(benches, kernels, strict=True)))
+
+
+def _kernel_for(bench: Bench, chosen: Solution) -> Vetted:
+    """The chosen solution or one like it. A kernel is often written for one shape or mode, so the fuser stands by."""
+    same_shape = chosen.record.contest.problem_sha256 == bench.problem.digest
+    found = first_that_holds(bench, [chosen, *bench.stored()] if same_shape else [*bench.stored(), chosen])
+    if isinstance(found, Vetted):
+        return found
+    logger.info("%s. So the fuser writes a kernel for this case.", found.rstrip("."))
+    run = bench.start_run(lambda *_: None)
+    Search(bench, run, None, Budget(bench.options)).carry_out()
+    if isinstance(fused := first_that_holds(bench, bench.stored(), run), Vetted):
+        return fused
+    sizes = "".join(f" --set {name}={value!r}".replace(", ", ",") for name, value in bench.problem.overrides.items())
+    raise NotExported(f"No kernel holds in eval mode at this shape. Search for one with `run --mode eval{sizes}`.")
+
+
+def _require(verdict: Verdict, where: str) -> None:
+    if not verdict.verified:
+        raise NotExported(
+            f"The file is {verdict.status} {where}, so it was not written:\n{shorten(verdict.reason, 1500)}"
+        )

@@ -1,0 +1,1 @@
+"""Talks to language models, and finds the candidates in their replies."""

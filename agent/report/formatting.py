@@ -1,0 +1,38 @@
+"""Verdicts and names as text, for the command line, the API and the HTML page alike."""
+
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from evaluator import Verdict
+
+_BEYOND_ASCII = re.compile(r"[^\t\n -~]")
+_BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile", "max-autotune": "max-autotune"}
+
+
+def printable(text: str) -> str:
+    """Spell out control codes, and the characters that hide or reorder text."""
+    return _BEYOND_ASCII.sub(lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
+
+
+def describe(verdict: "Verdict") -> str:
+    """A first line that gives the outcome, and indented lines that qualify it."""
+    if not verdict.verified:
+        return "\n    ".join([verdict.status, *verdict.reason.splitlines()])
+    facts = [
+        f"{verdict.time_ms:.4g} ms",
+        *(f"{value:.2f}x {baseline_name(name)}" for name, value in verdict.speedups.items()),
+    ]
+    if verdict.own_kernel_share is not None:
+        facts.append(f"{verdict.own_kernel_share:.0%} in its own kernels")
+    remarks = [
+        *verdict.labels.values(),
+        *(f"the time of {baseline_name(name)} is that of launching it" for name in verdict.launch_bound),
+        *(f"tuned: {name} = {value}" for name, value in verdict.tuned.items()),
+        *(f"no {name} baseline: {why}" for name, why in verdict.left_out.items() if name in _BASELINE_NAMES),
+    ]
+    return "\n    ".join([f"verified  {', '.join(facts)}", *remarks])
+
+
+def baseline_name(name: str) -> str:
+    return _BASELINE_NAMES.get(name, f"the {name}")

@@ -1,0 +1,140 @@
+"""Renders prompts. The part that never changes comes first, so that providers can cache it."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from agent.search.moves import Move
+from agent.search.session import Bench
+from agent.store import bundled
+from agent.store.runs import Attempt, fastest, runs_of
+from agent.store.solutions import Solution
+from evaluator import UsageError
+
+_CHARACTERS_A_TOKEN = 3.3  # code is denser in tokens than prose
+_RECIPES_SHOWN, _RUNS_LEARNED_FROM = 3, 50
+# What is left out first when a prompt is too long.
+_OPTIONAL = ("similar", "recipes", "older_attempts", "lessons", "profile", "example", "best_source", "parent_source")
+
+
+def tokens_in(text: str) -> int:
+    return round(len(text) / _CHARACTERS_A_TOKEN)
+
+
+@dataclass(frozen=True)
+class Note:
+    """A recipe or a lesson. Its first line says when it applies: `<!-- BACKENDS: PATTERN -->`."""
+
+    backends: list[str]
+    pattern: str
+    text: str
+
+
+def notes_in(folder: str, backend: str) -> list[Note]:
+    notes = []
+    for path in sorted((bundled.PROMPTS / folder).glob("*.md")):
+        first, text = path.read_text(encoding="utf-8").split("\n", 1)
+        backends, pattern = first.removeprefix("<!-- ").removesuffix(" -->").split(": ", 1)
+        notes.append(Note(backends.split(", "), pattern, text.strip()))
+    return [note for note in notes if backend in note.backends]
+
+
+def fenced(text: str, language: str = "python") -> str:
+    """A fence longer than any inside the text, so that the text cannot end it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+class Prompter:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self.budget = bench.options.prompt_tokens
+        self._environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(bundled.PROMPTS),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        self._environment.filters |= {"fenced": fenced, "ms": lambda value: f"{value:.3g} ms"}
+
+    def render(self, move: Move, attempts: list[Attempt]) -> str:
+        """The fullest prompt that fits the budget, or else the shortest."""
+        template = self._environment.get_template("prompt.md.jinja")
+        best = fastest(attempts)
+        values = self._stable | {
+            "move": move,
+            "attempts": attempts,
+            "best": best,
+            "stored": None if best else self._stored,
+        }
+        values["counters"] = self._bench.counters(move.parent) if move.parent else {}
+        for dropped in range(len(_OPTIONAL) + 1):
+            prompt = template.render(values, shown=_OPTIONAL[dropped:])
+            if tokens_in(prompt) <= self.budget:
+                break
+        return re.sub(r"\n{3,}(?=#)", "\n\n", prompt).strip() + "\n"
+
+    @cached_property
+    def _stable(self) -> dict[str, Any]:
+        bench = self._bench
+        recipes = [
+            (len(re.findall(note.pattern, bench.problem.text)), note.text)
+            for note in notes_in("recipes", bench.backend)
+        ]
+        return {
+            "problem": bench.problem,
+            "description": bench.description,
+            "machine": bench.machine,
+            "settings": bench.settings,
+            "backend": bench.backend,
+            "example_problem": (bundled.PROMPTS / "examples" / "problem.py").read_text(encoding="utf-8"),
+            "example": (bundled.PROMPTS / "examples" / f"{bench.backend}_kernel.py").read_text(encoding="utf-8"),
+            "recipes": [text for matches, text in recipes if matches][:_RECIPES_SHOWN],
+            "lessons": self._lessons(),
+            "similar": self._similar(),
+        }
+
+    @cached_property
+    def _stored(self) -> Solution | None:
+        """The best solution so far, as a start where no attempt is verified."""
+        return next(filter(_is_intact, self._bench.stored()), None)
+
+    def _similar(self) -> Solution | None:
+        """The solution to another problem that shares the most operators with this one."""
+        bench = self._bench
+        ours = _operators(bench.problem.text)
+
+        def likeness(text: str) -> float:
+            theirs = _operators(text)
+            return len(ours & theirs) / len(ours | theirs or {""})
+
+        def suits(solution: Solution) -> bool:
+            record = solution.record
+            same_kind = (record.machine.device != "cpu") == bench.settings.on_gpu
+            return same_kind and record.contest.problem != bench.problem.name and _is_intact(solution)
+
+        return next(filter(suits, bench.solutions.nearest(bench.backend, likeness, at_least=0.3)), None)
+
+    def _lessons(self) -> list[str]:
+        """For the kinds of failure that this workspace has seen more than once."""
+        runs = runs_of(self._bench.options.workspace, latest=_RUNS_LEARNED_FROM)
+        reasons = [a.verdict.reason for run in runs for a in run.attempts if a.verdict and not a.repeats]
+        notes = notes_in("lessons", self._bench.backend)
+        seen = Counter(note.text for note in notes for reason in reasons if re.search(note.pattern, reason))
+        return [text for text, count in seen.most_common(4) if count > 1]
+
+
+def _is_intact(solution: Solution) -> bool:
+    try:
+        return bool(solution.source() and solution.problem())
+    except UsageError:
+        return False
+
+
+def _operators(text: str) -> set[str]:
+    names = re.findall(r"\b(?:nn|F|functional|torch|aten|x)\.(\w+)\(", text)
+    return {name.lower().replace("_", "") for name in names} - {"rand", "randn", "parameter", "tensor", "ones", "zeros"}

@@ -1,0 +1,198 @@
+"""One problem, under one set of options, in one workspace: where candidates are judged and the best are kept."""
+
+import json
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from datetime import datetime, timezone
+from functools import cached_property
+
+from agent.llm.redact_keys import redact
+from agent.llm.replies.parser import extract
+from agent.options import Options
+from agent.search.sizing import fit_to_cpu
+from agent.store.events import Activity, Judged, Settled
+from agent.store.files import write_text
+from agent.store.records import Contest, Origin, Record
+from agent.store.runs import Attempt, Listener, Run, runs_of
+from agent.store.solutions import Solution, Solutions
+from evaluator import Problem, UsageError, Venue, Verdict
+from evaluator.errors import Failure
+from evaluator.facts import Description
+from evaluator.source import tunables
+from evaluator.text import digest
+from evaluator.verdict import Backend
+
+logger = logging.getLogger("fusewright")
+
+
+class Bench:
+    def __init__(self, evaluator: Venue, problem: Problem, options: Options, resize: bool = True) -> None:
+        self.evaluator, self.options = evaluator, options
+        self.machine = evaluator.machine(options.device)
+        self.settings = evaluator.resolve(options.settings)
+        self.backend: Backend = options.backend or ("triton" if self.settings.on_gpu else "cpp")
+        if (self.backend == "cpp") == self.settings.on_gpu:
+            fix = "--device cpu" if self.settings.on_gpu else "--backend cpp, or a machine with a GPU"
+            raise UsageError(f"--backend {self.backend} does not run on {self.machine.name}. Use {fix}.")
+        self.problem, remark = fit_to_cpu(evaluator, problem, self.settings) if resize else (problem, None)
+        if remark:
+            logger.info("%s", remark)
+        self.contest = Contest.of(self.problem, self.settings, self.machine)
+        self._counting = threading.Lock()  # a turn's prompts are rendered side by side
+        self._begun: dict[str, Future[Verdict]] = {}  # by source
+        self._beginning = threading.Lock()
+        self.solutions = Solutions(options.workspace)
+
+    @cached_property
+    def description(self) -> Description:
+        return self.evaluator.describe(self.problem, self.settings)
+
+    def start_run(self, listener: Listener) -> Run:
+        _ = self.description  # a problem that does not run leaves nothing behind
+        options = self.options.model_dump(
+            mode="json", by_alias=True, exclude={"workspace", "overrides"}, exclude_none=True
+        )
+        saved = {name: redact(value) if isinstance(value, str) else value for name, value in options.items()}
+        run = Run.create(self.options.workspace, self.problem, self.contest, saved | {"device": self.settings.device})
+        run.listener = listener
+        return run
+
+    def history(self) -> list[Attempt]:
+        """The judged attempts of all this contest's runs."""
+        return [
+            attempt
+            for run in runs_of(self.options.workspace, self.contest)
+            for attempt in run.attempts
+            if attempt.verdict
+        ]
+
+    def stored(self) -> list[Solution]:
+        """This contest's solutions, fastest first."""
+        return [s for s in self.solutions.all(self.problem.name) if s.record.contest.key == self.contest.key]
+
+    def evaluate(self, candidates: Sequence[str | Failure]) -> Iterator[Verdict]:
+        """Judge sources in order, and store nothing. A Failure stands for a reply without one."""
+        verdicts = self.evaluator.evaluate_all(
+            self.problem, [c for c in candidates if isinstance(c, str)], self.settings
+        )
+        return (next(verdicts) if isinstance(candidate, str) else Verdict.failed(candidate) for candidate in candidates)
+
+    def begin(self, run: Run, attempt: Attempt) -> str | Failure:
+        """Start on an attempt's candidate, unless its verdict is known or under way. `settle` collects it."""
+        candidate = candidate_in(attempt.read("reply.md"), attempt.cut_off)
+        with self._beginning:
+            if isinstance(candidate, str) and candidate not in self._begun and not _earlier(run, candidate):
+                self._begun[candidate] = self.evaluator.begin(self.problem, candidate, self.settings)
+        return candidate
+
+    def settle(self, run: Run) -> None:
+        """Judge the run's open attempts, and offer the verified ones to the store."""
+        waiting = [attempt for attempt in run.attempts if not attempt.settled]
+        candidates = {attempt.number: self.begin(run, attempt) for attempt in waiting if not attempt.verdict}
+        for attempt in waiting:
+            run.emit(Activity(strand="judge", text=f"building and judging attempt {attempt.number}"))
+            if not attempt.verdict:
+                self._judge(run, attempt, candidates[attempt.number])
+            settled = self._offer(attempt)
+            write_text(attempt.folder / "verdict.json", settled.verdict.model_dump_json(indent=1) + "\n")
+            run.emit(settled)
+        run.emit(Activity(strand="judge"))
+
+    def counters(self, attempt: Attempt) -> dict[str, dict[str, float]]:
+        """Nsight Compute's, for a verified attempt. They take a while, so they are kept with it."""
+        path = attempt.folder / "counters.json"
+        if not (self.options.counters and self.settings.on_gpu and attempt.verdict and attempt.verdict.verified):
+            return {}
+        with self._counting:
+            if not path.exists():
+                source = tunables.fixed(attempt.read(), attempt.verdict.tuned)
+                write_text(path, json.dumps(self.evaluator.counters(self.problem, source, self.settings)))
+        return json.loads(attempt.read(path.name))
+
+    def store(self, source: str, verdict: Verdict, origin: Origin, replacing: list[Solution]) -> Solution:
+        record = Record(
+            contest=self.contest,
+            source_sha256=digest(source),
+            inputs=[str(value) for value in self.description.inputs],
+            outputs=[str(value) for value in self.description.outputs],
+            floor_ms=self.description.floor_ms,
+            date=datetime.now(timezone.utc).replace(microsecond=0),
+            origin=origin,
+            machine=self.machine,
+            verdict=verdict,
+        )
+        return self.solutions.add(record, source, self.problem, replacing)
+
+    def _judge(self, run: Run, attempt: Attempt, candidate: str | Failure) -> None:
+        if isinstance(candidate, Failure):
+            run.emit(Judged(number=attempt.number, source_sha256=None, verdict=Verdict.failed(candidate)))
+            return
+        write_text(attempt.folder / "kernel.py", candidate)
+        earlier = _earlier(run, candidate)
+        try:
+            verdict = earlier.verdict if earlier and earlier.verdict else self._begun[candidate].result()
+            repeats = earlier.id if earlier else None
+            run.emit(Judged(number=attempt.number, source_sha256=digest(candidate), verdict=verdict, repeats=repeats))
+        finally:
+            with self._beginning:
+                self._begun.pop(candidate, None)
+
+    def _offer(self, attempt: Attempt) -> Settled:
+        verdict = attempt.verdict
+        assert verdict
+        if attempt.repeats or not verdict.verified:
+            return Settled(
+                number=attempt.number,
+                verdict=verdict,
+                remark=f"the same source as {attempt.repeats}" * bool(attempt.repeats),
+            )
+        source = tunables.fixed(attempt.read(), verdict.tuned)
+        with self.solutions.locked(self.contest):
+            rivals = self.solutions.rivals(self.contest, verdict.backend)
+            verdict, remark = self._challenge(source, verdict, rivals[0]) if rivals else (verdict, "")
+            if not remark:
+                verdict = self._confirm(source, verdict)
+            if remark or not verdict.verified:
+                return Settled(number=attempt.number, verdict=verdict, remark=remark)
+            solution = self.store(source, verdict, attempt.origin, rivals)
+        return Settled(number=attempt.number, verdict=verdict, stored=str(solution.path))
+
+    def _confirm(self, source: str, verdict: Verdict) -> Verdict:
+        """The checks that are too slow for every candidate: the build that a user would get, and memcheck."""
+        if verdict.fast_build:
+            stock = self.evaluator.evaluate(self.problem, source, self.settings, stock_build=True)
+            verdict = stock.model_copy(update={"tuned": verdict.tuned})
+        return self.evaluator.memcheck(self.problem, source, self.settings, verdict) if verdict.verified else verdict
+
+    def _challenge(self, source: str, verdict: Verdict, holder: Solution) -> tuple[Verdict, str]:
+        """The candidate's latest verdict and, unless it wins by more than the noise, why it does not."""
+        try:
+            holder_source = holder.source()
+        except UsageError as error:
+            logger.warning("%s", error)
+            return verdict, "" if digest(source) == holder.record.source_sha256 else f"{holder.path} is in the way"
+        if holder_source == source:
+            return verdict, f"already stored as {holder.path}"
+        # On another day the whole machine may be slower, so a better speed-up earns a second look too.
+        better_speedup = verdict.speedups["eager"] > holder.record.verdict.speedups["eager"]
+        if (verdict.time_ms or 0) >= holder.time_ms and not better_speedup:
+            return verdict, f"not faster than {holder.path}"
+        old, new = self.evaluate([holder_source, source])
+        new = new.model_copy(update={"tuned": verdict.tuned})
+        if new.timing and (old.timing is None or new.timing.high_ms < 0.99 * old.timing.low_ms):
+            return new, ""
+        return new, f"in a second measurement, not faster than {holder.path} by more than the noise"
+
+
+def _earlier(run: Run, source: str) -> Attempt | None:
+    sha256 = digest(source)
+    return next((attempt for attempt in run.attempts if attempt.source_sha256 == sha256), None)
+
+
+def candidate_in(reply: str, cut_off: bool = False) -> str | Failure:
+    try:
+        return extract(reply, cut_off)
+    except Failure as failure:
+        return failure
