@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from agent.options import Options, load_options
 from agent.report.console import tell
-from agent.search.session import Bench, candidate_in
+from agent.search.session import Session, candidate_in
 from agent.search.venues import open_venue
 from agent.store import catalogue
 from evaluator import Problem, UsageError, Venue, Verdict
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from agent.model.results import Optimized
 
-_BENCHES_KEPT = 64
+_SESSIONS_KEPT = 64
 _FROM_THE_MODEL = ("precision", "mode", "protocol", "set")
 
 
@@ -82,8 +82,8 @@ def evaluate(
         problem = Problem.of_text(problem)
     elif not isinstance(problem, Problem):
         problem = Problem.load(catalogue.find_one(os.fspath(problem)))
-    bench = _warm().bench(problem.with_overrides(overrides), chosen)
-    return next(bench.evaluate([candidate_in(source[: REPLY_BYTES + 1])]))
+    session = _warm().session(problem.with_overrides(overrides), chosen)
+    return next(session.evaluate([candidate_in(source[: REPLY_BYTES + 1])]))
 
 
 def _options(given: dict[str, Any]) -> Options:
@@ -91,23 +91,23 @@ def _options(given: dict[str, Any]) -> Options:
 
 
 class _Warm:
-    """The venues and benches of one process."""
+    """The venues and sessions of one process."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._venues: dict[tuple[str | None, Path], Venue] = {}
-        self._benches: dict[str, Bench] = {}
+        self._sessions: dict[str, Session] = {}
 
-    def bench(self, problem: Problem, options: Options) -> Bench:
+    def session(self, problem: Problem, options: Options) -> Session:
         place, key = (options.ray, options.workspace.resolve()), repr((problem, options))
         with self._lock:
             if place not in self._venues:
                 self._venues[place] = open_venue(options)
-            if key not in self._benches:
-                self._benches[key] = Bench(self._venues[place], problem, options)
-                if len(self._benches) > _BENCHES_KEPT:
-                    del self._benches[next(iter(self._benches))]
-            return self._benches[key]
+            if key not in self._sessions:
+                self._sessions[key] = Session(self._venues[place], problem, options)
+                if len(self._sessions) > _SESSIONS_KEPT:
+                    del self._sessions[next(iter(self._sessions))]
+            return self._sessions[key]
 
     def close(self) -> None:
         for venue in self._venues.values():

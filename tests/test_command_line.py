@@ -17,7 +17,7 @@ from agent.cli import flags
 from agent.options import Options, load_options
 from agent.report.console import say_table
 from agent.search import manual
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.search.sizing import fit_to_cpu
 from agent.store import catalogue
 from agent.store.leaderboard import Leaderboard
@@ -33,7 +33,7 @@ def napping(seconds):
 
 def submit(evaluator, workspace, source, author="tester"):
     options = load_options({"workspace": workspace, "device": "cpu", "baselines": "eager", "author": author})
-    return manual.submit(Bench(evaluator, TASK.problem, options), [source], lambda *_: None).attempts[0]
+    return manual.submit(Session(evaluator, TASK.problem, options), [source], lambda *_: None).attempts[0]
 
 
 def stored(workspace):

@@ -10,7 +10,7 @@ from sources import CPU, GPU, Task
 from agent.options import load_options
 from agent.search import manual
 from agent.search.prompts import tokens_in
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store import bundled
 from evaluator import Problem
 from evaluator.judge import tools
@@ -46,19 +46,19 @@ def test_cuda_example_compiles(nvcc, tmp_path):
     assert subprocess.run([nvcc, "-gencode=arch=compute_90a,code=sm_90a", "-c", "k.cu"], cwd=tmp_path).returncode == 0
 
 
-def bench_in(evaluator, workspace, **given):
-    return Bench(
+def session_in(evaluator, workspace, **given):
+    return Session(
         evaluator, TASK.problem, load_options({"workspace": workspace, "device": "cpu", "baselines": "eager", **given})
     )
 
 
 def test_a_prompt_has_the_problem_the_machine_and_the_feedback(evaluator, tmp_path):
-    bench = bench_in(evaluator, tmp_path)
-    first = manual.next_prompt(bench)
+    session = session_in(evaluator, tmp_path)
+    first = manual.next_prompt(session)
     for part in (
         TASK.problem.text.strip(),
         "float32[4, 8, 5]",
-        bench.machine.name,
+        session.machine.name,
         "as accurate as fp32",
         "_version",
         "statistics on the way",
@@ -66,22 +66,22 @@ def test_a_prompt_has_the_problem_the_machine_and_the_feedback(evaluator, tmp_pa
         assert part in first
 
     wrong = TASK.candidate("return self.norm(x)  # ``` {{ 7 * 7 }}")
-    manual.submit(bench, [wrong], lambda *_: None)
-    second = manual.next_prompt(bench)
+    manual.submit(session, [wrong], lambda *_: None)
+    second = manual.next_prompt(session)
     assert f"````python\n{wrong}````" in second and "Output 0 is wrong" in second
     assert second.startswith(first[: first.index("# Your task")])
 
 
 def test_a_recurring_failure_becomes_a_lesson(evaluator, tmp_path):
-    bench = bench_in(evaluator, tmp_path)
+    session = session_in(evaluator, tmp_path)
     manual.submit(
-        bench, [TASK.candidate(f"return F.group_norm(x, 2).relu() * {one}") for one in ("1", "1.0")], lambda *_: None
+        session, [TASK.candidate(f"return F.group_norm(x, 2).relu() * {one}") for one in ("1", "1.0")], lambda *_: None
     )
-    assert "Don't copy or transform a weight in the constructor" in manual.next_prompt(bench)
+    assert "Don't copy or transform a weight in the constructor" in manual.next_prompt(session)
 
 
 def test_a_small_budget_drops_the_example_but_not_the_problem(evaluator, tmp_path):
-    prompt = manual.next_prompt(bench_in(evaluator, tmp_path, prompt_tokens=1000))
+    prompt = manual.next_prompt(session_in(evaluator, tmp_path, prompt_tokens=1000))
     assert tokens_in(prompt) <= 1000 and "worked example" not in prompt and TASK.problem.text.strip() in prompt
 
 
@@ -91,7 +91,7 @@ def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypa
         '"0","scale<1, 2>","gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed","%","81.60"\n'
         '"0","scale<1, 2>","sm__warps_active.avg.pct_of_peak_sustained_active","%","n/a"\n'
     )
-    bench = bench_in(evaluator, tmp_path)
-    manual.submit(bench, [TASK.candidate()], lambda *_: None)
-    monkeypatch.setattr(bench, "counters", lambda _: tools.counters(log))  # the tool itself needs a GPU
-    assert "- `scale<1, 2>`: DRAM 82\n" in manual.next_prompt(bench)
+    session = session_in(evaluator, tmp_path)
+    manual.submit(session, [TASK.candidate()], lambda *_: None)
+    monkeypatch.setattr(session, "counters", lambda _: tools.counters(log))  # the tool itself needs a GPU
+    assert "- `scale<1, 2>`: DRAM 82\n" in manual.next_prompt(session)

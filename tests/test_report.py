@@ -15,7 +15,7 @@ from agent.cli.report import report
 from agent.options import load_options
 from agent.report.listings import Listings
 from agent.search import manual
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store import bundled
 from agent.store.events import Judged, Settled
 from agent.store.layout import folders_in
@@ -49,7 +49,7 @@ def searched(evaluator, tmp_path_factory):
         (TASK.problem, [napping(0.008), "I give up."]),
         (HOPELESS, [HOSTILE + "x" * 500]),
     ]:
-        manual.submit(Bench(evaluator, problem, options), replies, lambda *_: None)
+        manual.submit(Session(evaluator, problem, options), replies, lambda *_: None)
     return workspace
 
 

@@ -15,7 +15,7 @@ from agent.llm.proposers.base import Usage
 from agent.report.attempts import attempt_line
 from agent.report.console import say, say_json, tell
 from agent.report.formatting import baseline_name, describe, printable
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store.events import Activity, Event, Note, Settled
 from agent.store.results import SPEEDUP_CAP
 from agent.store.runs import Run, fastest
@@ -112,9 +112,9 @@ class Display:
                 how(what)
 
 
-def heading(bench: Bench) -> str:
-    inputs = ", ".join(map(str, bench.description.inputs))
-    return f"{bench.problem.name} on {bench.machine.name}: {inputs}, precision {bench.settings.precision}"
+def heading(session: Session) -> str:
+    inputs = ", ".join(map(str, session.description.inputs))
+    return f"{session.problem.name} on {session.machine.name}: {inputs}, precision {session.settings.precision}"
 
 
 def conclusion(run: Run, reason: str) -> Iterator[str]:

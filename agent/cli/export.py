@@ -25,12 +25,12 @@ def export(name: str, output: Path, shapes: list[str], given: dict[str, Any], as
         _check_files(Path(name).expanduser(), output, solution)
         done = exporting.export(venue, solution, [_overrides(text, solution) for text in shapes], options, tell)
     write_output(output, done.text)
-    for bench, vetted in done.shapes:
+    for session, vetted in done.shapes:
         if as_json:
-            more = {"output": str(output), "cuda_graph": vetted.any_stream if bench.settings.on_gpu else None}
-            say_json(result_line(bench.contest, vetted.verdict, vetted.solution.path, **more))
+            more = {"output": str(output), "cuda_graph": vetted.any_stream if session.settings.on_gpu else None}
+            say_json(result_line(session.contest, vetted.verdict, vetted.solution.path, **more))
         else:
-            say(f"{', '.join(map(str, bench.description.inputs))}: {describe(vetted.verdict)}")
+            say(f"{', '.join(map(str, session.description.inputs))}: {describe(vetted.verdict)}")
         if losses := [baseline_name(name) for name, speedup in vetted.verdict.speedups.items() if speedup < 1]:
             tell(f"Warning: this kernel is slower than {' and '.join(losses)}.")
     if not as_json:

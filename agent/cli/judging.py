@@ -12,7 +12,7 @@ from agent.report.console import say, say_json, tell
 from agent.report.formatting import describe
 from agent.search import manual
 from agent.search import replay as replaying
-from agent.search.session import Bench, candidate_in
+from agent.search.session import Session, candidate_in
 from agent.search.venues import open_venue
 from agent.store import catalogue
 from agent.store.leaderboard import Leaderboard
@@ -24,11 +24,11 @@ from evaluator.text import decode
 
 
 @contextmanager
-def _bench(name: str, given: dict[str, Any]) -> Iterator[Bench]:
+def _session(name: str, given: dict[str, Any]) -> Iterator[Session]:
     options = load_options(given)
     problem = Problem.load(catalogue.find_one(name), options.overrides)
     with open_venue(options) as evaluator:
-        yield Bench(evaluator, problem, options)
+        yield Session(evaluator, problem, options)
 
 
 def _read_reply(path: Path) -> str:
@@ -43,21 +43,21 @@ def _read_reply(path: Path) -> str:
 def evaluate(name: str, files: list[Path], given: dict[str, Any], as_json: bool) -> int:
     candidates = [candidate_in(_read_reply(file)) for file in files]
     failed = False
-    with _bench(name, given) as bench:
-        for file, verdict in zip(files, bench.evaluate(candidates), strict=True):
+    with _session(name, given) as session:
+        for file, verdict in zip(files, session.evaluate(candidates), strict=True):
             failed |= not verdict.verified
             if as_json:
-                say_json(result_line(bench.contest, verdict, file))
+                say_json(result_line(session.contest, verdict, file))
             else:
                 say(f"{file}: {describe(verdict)}")
     return int(failed)
 
 
 def prompt(name: str, given: dict[str, Any], as_json: bool) -> int:
-    with _bench(name, given) as bench:
-        text = manual.next_prompt(bench)
+    with _session(name, given) as session:
+        text = manual.next_prompt(session)
     if as_json:
-        say_json({"problem": bench.problem.name, "prompt": text})
+        say_json({"problem": session.problem.name, "prompt": text})
     else:
         say(text.rstrip())
     return 0
@@ -65,8 +65,8 @@ def prompt(name: str, given: dict[str, Any], as_json: bool) -> int:
 
 def submit(name: str, files: list[Path], given: dict[str, Any], as_json: bool) -> int:
     replies = [_read_reply(file) for file in files]
-    with _bench(name, given) as bench, Display(as_json) as display:
-        run = manual.submit(bench, replies, display)
+    with _session(name, given) as session, Display(as_json) as display:
+        run = manual.submit(session, replies, display)
     return int(not all(attempt.time_ms for attempt in run.attempts))
 
 
@@ -97,7 +97,7 @@ def replay(names: list[str], given: dict[str, Any], update: bool, as_json: bool)
 def _report(result: replaying.Replay, as_json: bool) -> None:
     solution, record = result.solution, result.solution.record
     name = f"{record.contest.problem} ({record.verdict.backend}, {record.origin.author})"
-    if result.verdict is None or result.bench is None:
+    if result.verdict is None or result.session is None:
         if as_json:
             say_json({"problem": record.contest.problem, "path": str(solution.path), "skipped": result.skipped})
         else:
@@ -105,7 +105,7 @@ def _report(result: replaying.Replay, as_json: bool) -> None:
     elif as_json:
         recorded = {"time_ms": solution.time_ms, "speedups": record.verdict.speedups}
         more = {"recorded": recorded, "regression": result.regression, "changes": result.changes}
-        say_json(result_line(result.bench.contest, result.verdict, solution.path, **more))
+        say_json(result_line(result.session.contest, result.verdict, solution.path, **more))
     else:
         outcome = (
             f"REGRESSED: {result.regression}" if result.regression else f"holds: recorded at {solution.time_ms:.4g} ms"

@@ -67,12 +67,12 @@ def _resumed_options(given: dict[str, Any], saved: dict[str, Any]) -> Options:
 def _search_one(problem: Path | Run, options: Options, as_json: bool) -> int:
     budget = Budget(options)
     with open_proposer(options) as proposer, open_venue(options) as venue, Display(as_json) as display:
-        bench = prepare(Job(venue, options), problem)
-        display.say(heading(bench))
-        run = problem if isinstance(problem, Run) else bench.start_run(display)
+        session = prepare(Job(venue, options), problem)
+        display.say(heading(session))
+        run = problem if isinstance(problem, Run) else session.start_run(display)
         run.listener = display
         with _resumable(_resume_command(run.id, options)):
-            reason = Search(bench, run, proposer, budget).carry_out()
+            reason = Search(session, run, proposer, budget).carry_out()
         display.say("\n".join(conclusion(run, reason)))
     return 0 if fastest(run.attempts) else 1
 

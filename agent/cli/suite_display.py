@@ -5,7 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from agent.cli.display import Display, conclusion, heading, summary_lines, usage_text
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.search.suite import SuiteSearch
 from agent.store.events import Event, Settled
 from agent.store.runs import Run, fastest
@@ -32,8 +32,8 @@ class SuiteDisplay:
         self._display.say("\n" * (not self._mixed) + self._title(member))
         self._display.doing(self._label(member), "problem", "preparing")
 
-    def prepared(self, member: Member, bench: Bench) -> None:
-        self._display.say(self._label(member) + heading(bench))
+    def prepared(self, member: Member, session: Session) -> None:
+        self._display.say(self._label(member) + heading(session))
         self._display.idle(self._label(member))
 
     def happened(self, member: Member, run: Run, event: Event) -> None:

@@ -10,7 +10,7 @@ from agent.export.vetting import Vetted, first_that_holds
 from agent.options import Options
 from agent.search.budget import Budget
 from agent.search.loop import Search
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store.solutions import Solution
 from evaluator import FusewrightError, Venue, Verdict
 from evaluator.text import shorten
@@ -25,7 +25,7 @@ class NotExported(FusewrightError):
 @dataclass(frozen=True)
 class Export:
     text: str
-    shapes: list[tuple[Bench, Vetted]]
+    shapes: list[tuple[Session, Vetted]]
 
 
 def export(
@@ -35,38 +35,38 @@ def export(
     conditions = {"precision": solution.record.contest.precision, "mode": "eval", "protocol": "strict"}
     options = options.model_copy(update=conditions | {"backend": None, "fuser": True})
     problems = [solution.problem().with_overrides(shape) for shape in [{}, *shapes]]
-    benches = [Bench(venue, p, options, resize=False) for p in {p.digest: p for p in problems}.values()]
+    sessions = [Session(venue, p, options, resize=False) for p in {p.digest: p for p in problems}.values()]
     kernels: list[Vetted] = []
 
     def write() -> str:
-        cases = [(bench.problem, vetted) for bench, vetted in zip(benches, kernels, strict=False)]
-        return venue.run_job("agent.export.job:write", cases=cases, settings=benches[0].settings.on_one_device())
+        cases = [(session.problem, vetted) for session, vetted in zip(sessions, kernels, strict=False)]
+        return venue.run_job("agent.export.job:write", cases=cases, settings=sessions[0].settings.on_one_device())
 
-    for number, bench in enumerate(benches):
-        say(f"Verifying in eval mode, on {', '.join(map(str, bench.description.inputs))}")
-        kernels.append(_kernel_for(bench, solution))
+    for number, session in enumerate(sessions):
+        say(f"Verifying in eval mode, on {', '.join(map(str, session.description.inputs))}")
+        kernels.append(_kernel_for(session, solution))
         text = write()
-        say("Testing under torch.compile" + " and in a CUDA graph" * bench.settings.on_gpu)
-        _require(harness.under_compile(bench, text, number), "under torch.compile")
-        if bench.settings.on_gpu and not harness.in_cuda_graph(bench, text, number, patched=True).verified:
+        say("Testing under torch.compile" + " and in a CUDA graph" * session.settings.on_gpu)
+        _require(harness.under_compile(session, text, number), "under torch.compile")
+        if session.settings.on_gpu and not harness.in_cuda_graph(session, text, number, patched=True).verified:
             logger.warning("The kernel fails in a CUDA graph, so it will run only on the default stream.")
             kernels[number] = replace(kernels[number], any_stream=False)
-            _require(harness.in_cuda_graph(bench, text := write(), number, patched=True), "in a CUDA graph")
-    return Export(text, list(zip(benches, kernels, strict=True)))
+            _require(harness.in_cuda_graph(session, text := write(), number, patched=True), "in a CUDA graph")
+    return Export(text, list(zip(sessions, kernels, strict=True)))
 
 
-def _kernel_for(bench: Bench, chosen: Solution) -> Vetted:
+def _kernel_for(session: Session, chosen: Solution) -> Vetted:
     """The chosen solution or one like it. A kernel is often written for one shape or mode, so the fuser stands by."""
-    same_shape = chosen.record.contest.problem_sha256 == bench.problem.digest
-    found = first_that_holds(bench, [chosen, *bench.stored()] if same_shape else [*bench.stored(), chosen])
+    same_shape = chosen.record.contest.problem_sha256 == session.problem.digest
+    found = first_that_holds(session, [chosen, *session.stored()] if same_shape else [*session.stored(), chosen])
     if isinstance(found, Vetted):
         return found
     logger.info("%s. So the fuser writes a kernel for this case.", found.rstrip("."))
-    run = bench.start_run(lambda *_: None)
-    Search(bench, run, None, Budget(bench.options)).carry_out()
-    if isinstance(fused := first_that_holds(bench, bench.stored(), run), Vetted):
+    run = session.start_run(lambda *_: None)
+    Search(session, run, None, Budget(session.options)).carry_out()
+    if isinstance(fused := first_that_holds(session, session.stored(), run), Vetted):
         return fused
-    sizes = "".join(f" --set {name}={value!r}".replace(", ", ",") for name, value in bench.problem.overrides.items())
+    sizes = "".join(f" --set {name}={value!r}".replace(", ", ",") for name, value in session.problem.overrides.items())
     raise NotExported(f"No kernel holds in eval mode at this shape. Search for one with `run --mode eval{sizes}`.")
 
 

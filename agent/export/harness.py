@@ -1,6 +1,6 @@
 """Candidates that run an exported file under torch.compile or in a CUDA graph, so that the judge can test those too."""
 
-from agent.search.session import Bench
+from agent.search.session import Session
 from evaluator import Verdict
 
 _HARNESS = """{text}
@@ -56,16 +56,16 @@ def _wrap(function, inputs):
 """
 
 
-def under_compile(bench: Bench, text: str, number: int) -> Verdict:
+def under_compile(session: Session, text: str, number: int) -> Verdict:
     """Fails on a graph break, and where the file's kernel of that number is not used."""
-    return _judge(bench, text=text, number=number, factory=_PATCHED, wrapper=_COMPILED, on_fallback="error")
+    return _judge(session, text=text, number=number, factory=_PATCHED, wrapper=_COMPILED, on_fallback="error")
 
 
-def in_cuda_graph(bench: Bench, text: str, number: int, patched: bool) -> Verdict:
+def in_cuda_graph(session: Session, text: str, number: int, patched: bool) -> Verdict:
     """The patched module, which may fall back, or the kernel alone."""
     factory = _PATCHED if patched else _BARE
-    return _judge(bench, text=text, number=number, factory=factory, wrapper=_GRAPHED, on_fallback="ignore")
+    return _judge(session, text=text, number=number, factory=factory, wrapper=_GRAPHED, on_fallback="ignore")
 
 
-def _judge(bench: Bench, **fields: object) -> Verdict:
-    return bench.evaluator.evaluate(bench.problem, _HARNESS.format(**fields), bench.settings)
+def _judge(session: Session, **fields: object) -> Verdict:
+    return session.evaluator.evaluate(session.problem, _HARNESS.format(**fields), session.settings)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import date
 
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store.runs import Run
 from agent.store.solutions import Solution
 from evaluator import Settings, UsageError, Verdict
@@ -32,7 +32,7 @@ class Vetted:
         )
 
 
-def first_that_holds(bench: Bench, solutions: list[Solution], run: Run | None = None) -> Vetted | str:
+def first_that_holds(session: Session, solutions: list[Solution], run: Run | None = None) -> Vetted | str:
     """Or why the first does not. What the run has just stored needs no second verdict."""
     just_stored = {a.settled.stored: a.verdict for a in run.attempts if a.settled} if run else {}
     distinct: dict[str, Solution] = {}
@@ -45,16 +45,18 @@ def first_that_holds(bench: Bench, solutions: list[Solution], run: Run | None = 
         except UsageError as error:
             reasons.append(str(error))
             continue
-        verdict = just_stored.get(str(solution.path)) or _judge(bench, source)
+        verdict = just_stored.get(str(solution.path)) or _judge(session, source)
         if not (reason := _objection(verdict, solution.record.verdict)):
-            return Vetted(source, solution, verdict, bench.description, bench.settings, bench.machine)
+            return Vetted(source, solution, verdict, session.description, session.settings, session.machine)
         reasons.append(f"{solution.path} {reason}")
     return reasons[0] if reasons else "no kernel was verified"
 
 
-def _judge(bench: Bench, source: str) -> Verdict:
-    verdict = bench.evaluator.evaluate(bench.problem, source, bench.settings, stock_build=True)
-    return bench.evaluator.memcheck(bench.problem, source, bench.settings, verdict) if verdict.verified else verdict
+def _judge(session: Session, source: str) -> Verdict:
+    verdict = session.evaluator.evaluate(session.problem, source, session.settings, stock_build=True)
+    return (
+        session.evaluator.memcheck(session.problem, source, session.settings, verdict) if verdict.verified else verdict
+    )
 
 
 def _objection(verdict: Verdict, recorded: Verdict) -> str:

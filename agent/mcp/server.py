@@ -16,7 +16,7 @@ from pydantic import Field
 from agent.options import Options
 from agent.report.attempts import attempt_line
 from agent.search import manual
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.search.venues import open_venue
 from agent.store import catalogue
 from agent.store.events import Activity, Event
@@ -74,7 +74,7 @@ class _Tools:
     ) -> str:
         """Get the task: the module, the device, the rules, feedback on earlier attempts, and what to try next."""
         options = self._with(overrides, backend=backend, precision=precision)
-        return await self._queued(context, lambda _: manual.next_prompt(self._bench(problem, options)))
+        return await self._queued(context, lambda _: manual.next_prompt(self._session(problem, options)))
 
     async def submit(
         self,
@@ -98,7 +98,7 @@ class _Tools:
                     report(event.text)
 
             reply = _reply(source, file)
-            run = manual.submit(self._bench(problem, options), [reply], listen)
+            run = manual.submit(self._session(problem, options), [reply], listen)
             return attempt_line(run, run.attempts[0])
 
         return await self._queued(context, judge)
@@ -125,8 +125,8 @@ class _Tools:
         changes = {name: value for name, value in given.items() if value is not None}
         return self._options.model_copy(update=changes | {"overrides": self._options.overrides | (overrides or {})})
 
-    def _bench(self, name: str, options: Options) -> Bench:
-        return Bench(self._evaluator, Problem.load(catalogue.find_one(name), options.overrides), options)
+    def _session(self, name: str, options: Options) -> Session:
+        return Session(self._evaluator, Problem.load(catalogue.find_one(name), options.overrides), options)
 
     async def _queued(self, context: Context, work: Callable[[Callable[[str], None]], T]) -> T:
         """Report progress all the while, because clients give up on a call that stays silent."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from agent.model.subject import Subject
-from evaluator.device.gpu_lock import Turns
+from evaluator.device.gpu_lock import GpuLock
 from evaluator.judge.timing import median_interval
 
 _SAMPLE_SECONDS, _SECONDS_EACH = 0.02, 3.0
@@ -51,6 +51,6 @@ def alone_on(device: torch.device) -> Iterator[None]:
     if device.type == "cpu":
         yield
         return
-    with closing(Turns(str(torch.cuda.get_device_properties(device).uuid))) as turns:
+    with closing(GpuLock(str(torch.cuda.get_device_properties(device).uuid))) as turns:
         turns.claim("exclusive")
         yield

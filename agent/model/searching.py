@@ -16,7 +16,7 @@ from agent.options import Options
 from agent.search.budget import Budget
 from agent.search.jobs import Job, Jobs, job_count
 from agent.search.loop import Search
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store.events import Event, Note
 from agent.store.runs import Run
 from evaluator import FusewrightError, MachineError, Problem
@@ -61,9 +61,9 @@ class PartSearch:
             return self._budget.limits_reached()[0]
         self._say(f"Searching on {part.name}, {part.share:.0%} of the time")
         conditions = {"precision": part.precision, "mode": "default" if part.training else "eval"}
-        bench = Bench(job.venue, problem, job.options.model_copy(update=conditions), resize=False)
-        job.venue.require(bench.backend, bench.settings)
-        vetted = "" if proposer else first_that_holds(bench, bench.stored())  # the fuser would write the same again
+        session = Session(job.venue, problem, job.options.model_copy(update=conditions), resize=False)
+        job.venue.require(session.backend, session.settings)
+        vetted = "" if proposer else first_that_holds(session, session.stored())  # the fuser would write the same again
         if not isinstance(vetted, Vetted):
             notes: list[str] = []
 
@@ -71,15 +71,18 @@ class PartSearch:
                 if isinstance(event, Note):
                     notes.append(event.text)
 
-            Search(bench, run := bench.start_run(listen), proposer, self._budget).carry_out()
-            if not bench.stored():
+            Search(session, run := session.start_run(listen), proposer, self._budget).carry_out()
+            if not session.stored():
                 failures = [f"its kernel is {a.verdict.status}: {a.verdict.reason}" for a in run.attempts if a.verdict]
                 return next(iter([*failures[-1:], *notes]), "no kernel was written")
-            vetted = first_that_holds(bench, bench.stored(), run)
+            vetted = first_that_holds(session, session.stored(), run)
         if not isinstance(vetted, Vetted):
             return vetted
         swaps = self._swaps(part, vetted)
-        if bench.settings.on_gpu and not harness.in_cuda_graph(bench, file_text(swaps[:1]), 0, patched=False).verified:
+        if (
+            session.settings.on_gpu
+            and not harness.in_cuda_graph(session, file_text(swaps[:1]), 0, patched=False).verified
+        ):
             swaps = self._swaps(part, vetted := replace(vetted, any_stream=False))
         return Found(vetted, swaps)
 

@@ -7,7 +7,7 @@ from agent.llm.proposers.base import PromptTooLong, Proposer
 from agent.search.budget import Budget, no_more_to_gain
 from agent.search.moves import Move, choose
 from agent.search.prompts import Prompter, tokens_in
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store.events import Activity, Finished, Note
 from agent.store.records import Origin
 from agent.store.runs import Attempt, Run, fastest
@@ -17,14 +17,14 @@ _CLOSE_CALL = 1.05  # the fuser's own timings are rough, so the evaluator decide
 
 
 class Search:
-    def __init__(self, bench: Bench, run: Run, proposer: Proposer | None, budget: Budget) -> None:
-        self._bench, self._run, self._proposer, self._budget = bench, run, proposer, budget
-        self._options, self._prompter = bench.options, Prompter(bench)
+    def __init__(self, session: Session, run: Run, proposer: Proposer | None, budget: Budget) -> None:
+        self._session, self._run, self._proposer, self._budget = session, run, proposer, budget
+        self._options, self._prompter = session.options, Prompter(session)
         budget.charge(run)
 
     def carry_out(self) -> str:
         """Returns why it stopped."""
-        self._bench.settle(self._run)
+        self._session.settle(self._run)
         if self._options.fuser and not any(attempt.turn or attempt.time_ms for attempt in self._run.attempts):
             self._fuse()
         reason = self._take_turns(self._proposer) if self._proposer else "the fuser has tried its programs"
@@ -32,9 +32,9 @@ class Search:
         return reason
 
     def _fuse(self) -> None:
-        bench, run = self._bench, self._run
+        session, run = self._session, self._run
         run.emit(Activity(strand="fuser", text="tracing, fusing and tuning"))
-        fused = fuser.fuse(bench.evaluator, bench.problem, bench.settings)
+        fused = fuser.fuse(session.evaluator, session.problem, session.settings)
         run.emit(Activity(strand="fuser"))
         for note in fused.notes:
             run.emit(Note(text=note))
@@ -44,7 +44,7 @@ class Search:
                 break
             origin = Origin(author=fuser.AUTHOR, approach=program.approach, rewrites=program.rewrites)
             run.propose(0, origin, {"reply.md": program.source})
-            bench.settle(run)
+            session.settle(run)
             if to_beat is None and fastest(run.attempts):
                 to_beat = (program.tuned_ms or 0) * _CLOSE_CALL
 
@@ -59,7 +59,7 @@ class Search:
             if not moves:
                 continue
             if reason := self._budget.exhausted() or no_more_to_gain(
-                run, turn - 1, self._bench.description.floor_ms, options
+                run, turn - 1, self._session.description.floor_ms, options
             ):
                 return reason
             self._take_turn(proposer, turn, moves, earlier)
@@ -71,13 +71,13 @@ class Search:
         def ask(slot: int, move: Move) -> None:
             strand = f"turn {turn}, reply {slot}"
             try:
-                self._bench.begin(self._run, self._ask(proposer, turn, move, earlier, strand))
+                self._session.begin(self._run, self._ask(proposer, turn, move, earlier, strand))
             finally:
                 self._run.emit(Activity(strand=strand))
 
         asked = [in_background(ask, slot, move) for slot, move in enumerate(moves, 1)]
         for _ in as_completed(asked):
-            self._bench.settle(self._run)
+            self._session.settle(self._run)
         for reply in asked:  # only now, because the replies that did come are paid for
             reply.result()
 

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from agent.search.moves import Move
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store import bundled
 from agent.store.runs import Attempt, fastest, runs_of
 from agent.store.solutions import Solution
@@ -50,9 +50,9 @@ def fenced(text: str, language: str = "python") -> str:
 
 
 class Prompter:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self.budget = bench.options.prompt_tokens
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.budget = session.options.prompt_tokens
         self._environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(bundled.PROMPTS),
             undefined=jinja2.StrictUndefined,
@@ -71,7 +71,7 @@ class Prompter:
             "best": best,
             "stored": None if best else self._stored,
         }
-        values["counters"] = self._bench.counters(move.parent) if move.parent else {}
+        values["counters"] = self._session.counters(move.parent) if move.parent else {}
         for dropped in range(len(_OPTIONAL) + 1):
             prompt = template.render(values, shown=_OPTIONAL[dropped:])
             if tokens_in(prompt) <= self.budget:
@@ -80,19 +80,19 @@ class Prompter:
 
     @cached_property
     def _stable(self) -> dict[str, Any]:
-        bench = self._bench
+        session = self._session
         recipes = [
-            (len(re.findall(note.pattern, bench.problem.text)), note.text)
-            for note in notes_in("recipes", bench.backend)
+            (len(re.findall(note.pattern, session.problem.text)), note.text)
+            for note in notes_in("recipes", session.backend)
         ]
         return {
-            "problem": bench.problem,
-            "description": bench.description,
-            "machine": bench.machine,
-            "settings": bench.settings,
-            "backend": bench.backend,
+            "problem": session.problem,
+            "description": session.description,
+            "machine": session.machine,
+            "settings": session.settings,
+            "backend": session.backend,
             "example_problem": (bundled.PROMPTS / "examples" / "problem.py").read_text(encoding="utf-8"),
-            "example": (bundled.PROMPTS / "examples" / f"{bench.backend}_kernel.py").read_text(encoding="utf-8"),
+            "example": (bundled.PROMPTS / "examples" / f"{session.backend}_kernel.py").read_text(encoding="utf-8"),
             "recipes": [text for matches, text in recipes if matches][:_RECIPES_SHOWN],
             "lessons": self._lessons(),
             "similar": self._similar(),
@@ -101,12 +101,12 @@ class Prompter:
     @cached_property
     def _stored(self) -> Solution | None:
         """The best solution so far, as a start where no attempt is verified."""
-        return next(filter(_is_intact, self._bench.stored()), None)
+        return next(filter(_is_intact, self._session.stored()), None)
 
     def _similar(self) -> Solution | None:
         """The solution to another problem that shares the most operators with this one."""
-        bench = self._bench
-        ours = _operators(bench.problem.text)
+        session = self._session
+        ours = _operators(session.problem.text)
 
         def likeness(text: str) -> float:
             theirs = _operators(text)
@@ -114,16 +114,16 @@ class Prompter:
 
         def suits(solution: Solution) -> bool:
             record = solution.record
-            same_kind = (record.machine.device != "cpu") == bench.settings.on_gpu
-            return same_kind and record.contest.problem != bench.problem.name and _is_intact(solution)
+            same_kind = (record.machine.device != "cpu") == session.settings.on_gpu
+            return same_kind and record.contest.problem != session.problem.name and _is_intact(solution)
 
-        return next(filter(suits, bench.solutions.nearest(bench.backend, likeness, at_least=0.3)), None)
+        return next(filter(suits, session.solutions.nearest(session.backend, likeness, at_least=0.3)), None)
 
     def _lessons(self) -> list[str]:
         """For the kinds of failure that this workspace has seen more than once."""
-        runs = runs_of(self._bench.options.workspace, latest=_RUNS_LEARNED_FROM)
+        runs = runs_of(self._session.options.workspace, latest=_RUNS_LEARNED_FROM)
         reasons = [a.verdict.reason for run in runs for a in run.attempts if a.verdict and not a.repeats]
-        notes = notes_in("lessons", self._bench.backend)
+        notes = notes_in("lessons", self._session.backend)
         seen = Counter(note.text for note in notes for reason in reasons if re.search(note.pattern, reason))
         return [text for text, count in seen.most_common(4) if count > 1]
 

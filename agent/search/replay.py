@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from agent.options import Options
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store.solutions import Solution
 from evaluator import Venue, Verdict
 from evaluator.facts import Machine
@@ -13,7 +13,7 @@ from evaluator.facts import Machine
 class Replay:
     solution: Solution
     skipped: str = ""
-    bench: Bench | None = None
+    session: Session | None = None
     verdict: Verdict | None = None
     regression: str = ""
     changes: list[str] = field(default_factory=list)  # in the machine, since the record was made
@@ -29,23 +29,25 @@ def replay(evaluator: Venue, solution: Solution, options: Options) -> Replay:
     conditions = record.contest.model_dump(include={"precision", "mode", "protocol"})
     baselines = options.baselines if options.was_set("baselines") else tuple(record.verdict.baselines)
     changed = {"device": options.device if needs_gpu else "cpu", "baselines": baselines, "backend": None}
-    bench = Bench(evaluator, solution.problem(), options.model_copy(update=conditions | changed), resize=False)
+    session = Session(evaluator, solution.problem(), options.model_copy(update=conditions | changed), resize=False)
     source = solution.source()
     for _ in range(2):  # a loss of speed must show twice, so that a burst of noise fails no gate
-        verdict = evaluator.evaluate(bench.problem, source, bench.settings, stock_build=True)
+        verdict = evaluator.evaluate(session.problem, source, session.settings, stock_build=True)
         regression = _regression(record.verdict, verdict, options.max_loss)
         if not (regression and verdict.verified):
             break
-    return Replay(solution, "", bench, verdict, regression, _changes(record.machine, bench.machine))
+    return Replay(solution, "", session, verdict, regression, _changes(record.machine, session.machine))
 
 
 def update(result: Replay) -> Solution:
     """Store the new measurement in the workspace, in place of the old one if that is for the same device."""
-    bench, verdict, source = result.bench, result.verdict, result.solution.source()
-    assert bench and verdict
-    verdict = bench.evaluator.memcheck(bench.problem, source, bench.settings, verdict)
-    with bench.solutions.locked(bench.contest):
-        return bench.store(source, verdict, result.solution.record.origin, []) if verdict.verified else result.solution
+    session, verdict, source = result.session, result.verdict, result.solution.source()
+    assert session and verdict
+    verdict = session.evaluator.memcheck(session.problem, source, session.settings, verdict)
+    with session.solutions.locked(session.contest):
+        return (
+            session.store(source, verdict, result.solution.record.origin, []) if verdict.verified else result.solution
+        )
 
 
 def _regression(old: Verdict, new: Verdict, max_loss: float) -> str:

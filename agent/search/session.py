@@ -27,7 +27,7 @@ from evaluator.verdict import Backend
 logger = logging.getLogger("fusewright")
 
 
-class Bench:
+class Session:
     def __init__(self, evaluator: Venue, problem: Problem, options: Options, resize: bool = True) -> None:
         self.evaluator, self.options = evaluator, options
         self.machine = evaluator.machine(options.device)

@@ -10,7 +10,7 @@ from agent.options import Options
 from agent.search.budget import Budget
 from agent.search.jobs import Job, Jobs
 from agent.search.loop import Search
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store.events import Activity, Event
 from agent.store.results import Line, result_line, summarise
 from agent.store.runs import Run, fastest
@@ -25,7 +25,7 @@ class Observer(Protocol):
 
     def began(self, member: Member) -> None: ...
 
-    def prepared(self, member: Member, bench: Bench) -> None: ...
+    def prepared(self, member: Member, session: Session) -> None: ...
 
     def happened(self, member: Member, run: Run, event: Event) -> None: ...
 
@@ -33,16 +33,16 @@ class Observer(Protocol):
         """With why its search stopped, or with the error."""
 
 
-def prepare(job: Job, problem: Path | Run) -> Bench:
+def prepare(job: Job, problem: Path | Run) -> Session:
     """For a problem's file, or for a run that is to be carried on."""
     if isinstance(problem, Path):
-        bench = Bench(job.venue, Problem.load(problem, job.options.overrides), job.options)
+        session = Session(job.venue, Problem.load(problem, job.options.overrides), job.options)
     else:
-        bench, contest = Bench(job.venue, problem.problem(), job.options, resize=False), problem.header.contest
-        if contest.key != bench.contest.key:
+        session, contest = Session(job.venue, problem.problem(), job.options, resize=False), problem.header.contest
+        if contest.key != session.contest.key:
             raise UsageError(f"The run was made on {contest.device} with other settings. Start a new one.")
-    job.venue.require(bench.backend, bench.settings)
-    return bench
+    job.venue.require(session.backend, session.settings)
+    return session
 
 
 class SuiteSearch:
@@ -120,12 +120,12 @@ class SuiteSearch:
 
         try:
             run = self.runs[member.problem]
-            bench = prepare(job, run or Path(member.problem))
-            observer.prepared(member, bench)
-            run = self.runs[member.problem] = run or bench.start_run(listen)
+            session = prepare(job, run or Path(member.problem))
+            observer.prepared(member, session)
+            run = self.runs[member.problem] = run or session.start_run(listen)
             run.listener, member.run, member.state = listen, run.id, "open"
             self._save()
-            return Search(bench, run, self._proposer, self.budget).carry_out()
+            return Search(session, run, self._proposer, self.budget).carry_out()
         except FusewrightError as error:
             if affects_every_problem(error):
                 raise

@@ -105,7 +105,7 @@ class Gpu(Device):
 
     @cached_property
     def _turns(self) -> Turns:
-        return Turns(self.identity)
+        return GpuLock(self.identity)
 
     def is_in_use(self) -> bool:
         """A GPU slices its time among programs, so another one at work leaves gaps in a run of equal kernels.

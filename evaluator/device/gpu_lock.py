@@ -8,7 +8,7 @@ from evaluator.process.cache_root import cache_root
 Claim = Literal["none", "shared", "exclusive"]
 
 
-class Turns:
+class GpuLock:
     def __init__(self, gpu: str) -> None:
         self._path = cache_root() / "locks" / f"gpu-{gpu}"
         self._lock = self._path.open("a")

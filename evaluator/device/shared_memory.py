@@ -36,7 +36,7 @@ def lay_out(infos: list[TensorInfo]) -> list[Slot]:
     return slots
 
 
-class Arena:
+class SharedMemory:
     def __init__(self, device: Device, descriptor: int, size: int) -> None:
         self.descriptor, self.size = descriptor, size
         self._device = device

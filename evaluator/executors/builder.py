@@ -9,9 +9,9 @@ from typing import Any
 
 from evaluator.build.cache import Build
 from evaluator.build.fast.headers import applies_to, shared_headers
-from evaluator.device.gpu_lock import Turns
+from evaluator.device.gpu_lock import GpuLock
 from evaluator.errors import Failure, MachineError
-from evaluator.executors.scheduler import Lanes
+from evaluator.executors.scheduler import Scheduler
 from evaluator.facts import Machine
 from evaluator.process.candidate import Candidate, CandidateWorker
 from evaluator.process.spawner import Spawner
@@ -24,7 +24,7 @@ _REHEARSAL_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Precompile:
     """Triton compiles inside the first call. A call on made-up inputs, in a process of its own, fills its cache."""
 
     device: str
@@ -34,13 +34,13 @@ class Rehearsal:
 
 
 class Builder:
-    def __init__(self, spawner: Spawner, lanes: Lanes, run_job: Callable[..., Any]) -> None:
-        self._spawner, self._lanes, self._run_job = spawner, lanes, run_job
+    def __init__(self, spawner: Spawner, lanes: Scheduler, run_job: Callable[..., Any]) -> None:
+        self._spawner, self._scheduler, self._run_job = spawner, lanes, run_job
         self._warned = False
 
     @contextmanager
     def build(
-        self, source: str, settings: Settings, machine: Machine, stock: bool, rehearsal: Rehearsal | None
+        self, source: str, settings: Settings, machine: Machine, stock: bool, rehearsal: Precompile | None
     ) -> Iterator[tuple[Candidate, Callable[[], None]]]:
         """Hold the built candidate. The function marks its folder as fit for another use."""
         inline, backend = applies_to(source), backend_of(source)
@@ -50,11 +50,11 @@ class Builder:
             candidate = Candidate(source, held.enter_context(build.use()), headers)
             cached = any(candidate.build.iterdir())
             if not cached and (inline or backend in ("cuda", "cpp")):  # these compile at import
-                with self._lanes.building():
+                with self._scheduler.building():
                     CandidateWorker(self._spawner, candidate, settings.on_one_device(), machine).close()
             elif not cached and backend == "triton" and rehearsal:
                 # Made-up inputs prove nothing, so the judge finds any fault again.
-                with self._lanes.building(rehearsal.at_once), suppress(Failure):
+                with self._scheduler.building(rehearsal.at_once), suppress(Failure):
                     self._rehearse(candidate, settings, machine, rehearsal)
             yield candidate, build.mark_sound
 
@@ -62,20 +62,20 @@ class Builder:
         try:
             return held.enter_context(shared_headers(source, machine, self._compile))
         except MachineError as error:
-            self._lanes.check_open()
+            self._scheduler.check_open()
             if not self._warned:
                 self._warned = True
                 logger.warning("`load_inline` gets the stock build, which is slower. %s", error)
             return None
 
     def _compile(self, entry: str, **arguments: Any) -> None:
-        with self._lanes.building():
+        with self._scheduler.building():
             self._run_job(entry, **arguments)
 
-    def _rehearse(self, candidate: Candidate, settings: Settings, machine: Machine, rehearsal: Rehearsal) -> None:
+    def _rehearse(self, candidate: Candidate, settings: Settings, machine: Machine, rehearsal: Precompile) -> None:
         brief = settings.model_copy(update={"device": rehearsal.device, "timeout": _REHEARSAL_SECONDS})
         with (
-            closing(Turns(rehearsal.gpu)) as turns,
+            closing(GpuLock(rehearsal.gpu)) as turns,
             CandidateWorker(self._spawner, candidate, brief, machine) as worker,
         ):
             turns.claim("shared")

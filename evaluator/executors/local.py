@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.errors import Failure, MachineError, UsageError
-from evaluator.executors.builder import Builder, Rehearsal
+from evaluator.executors.builder import Builder, Precompile
 from evaluator.executors.redact_values import without_values
-from evaluator.executors.scheduler import Lanes
+from evaluator.executors.scheduler import Scheduler
 from evaluator.executors.venue import Venue
 from evaluator.facts import Description, Machine
 from evaluator.problem import Problem
@@ -39,16 +39,16 @@ class Evaluator(Venue):
     """
 
     def __init__(self, private: Iterable[Path] = ()) -> None:
-        self._spawner, self._lanes = Spawner(private), Lanes()
-        self._builder = Builder(self._spawner, self._lanes, self.run_job)
+        self._spawner, self._scheduler = Spawner(private), Scheduler()
+        self._builder = Builder(self._spawner, self._scheduler, self.run_job)
         self._machines: dict[str, Machine] = {}
-        self._briefings: dict[Case, tuple[Description, Rehearsal | None]] = {}
+        self._briefings: dict[Case, tuple[Description, Precompile | None]] = {}
         self._probing, self._briefing = threading.RLock(), threading.Lock()
         self._in_flight: set[object] = set()
         self._warned = False
 
     def close(self) -> None:
-        self._lanes.close()
+        self._scheduler.close()
         self._spawner.close()
 
     def run_job(self, entry: str, **arguments: Any) -> Any:
@@ -84,7 +84,7 @@ class Evaluator(Venue):
             verdict = Verdict.model_validate(answer | {"tuned": tuned})
         except Failure as failure:
             verdict = Verdict.failed(failure)
-        self._lanes.check_open()  # closing kills candidates, through no fault of theirs
+        self._scheduler.check_open()  # closing kills candidates, through no fault of theirs
         verdict = self._explain(verdict.model_copy(update={"backend": backend_of(source)}), settings)
         return without_values(verdict) if settings.hide_values else verdict
 
@@ -111,7 +111,7 @@ class Evaluator(Venue):
         machine = self.machine(settings.device)
         return machine.device != "cpu" and name in machine.versions
 
-    def _brief(self, problem: Problem, settings: Settings) -> tuple[Description, Rehearsal | None]:
+    def _brief(self, problem: Problem, settings: Settings) -> tuple[Description, Precompile | None]:
         """Remembered, so that a build need not wait for a judge."""
         case = _case(problem, settings)
         if known := self._briefings.get(case):
@@ -120,7 +120,7 @@ class Evaluator(Venue):
             if case not in self._briefings:
                 with self._judge(problem, settings) as judge:
                     description, rehearsal = judge.call("describe"), judge.call("rehearsal")
-                self._briefings[case] = Description.model_validate(description), rehearsal and Rehearsal(**rehearsal)
+                self._briefings[case] = Description.model_validate(description), rehearsal and Precompile(**rehearsal)
                 if len(self._briefings) > _CASES_REMEMBERED:
                     del self._briefings[next(iter(self._briefings))]
             return self._briefings[case]
@@ -167,7 +167,7 @@ class Evaluator(Venue):
     @contextmanager
     def _judge(self, problem: Problem, settings: Settings) -> Iterator[Worker]:
         case = _case(problem, settings)
-        with self._lanes.judging(settings.devices, case) as lane:
+        with self._scheduler.judging(settings.devices, case) as lane:
             try:
                 if lane.judge is None or lane.case != case:
                     lane.dismiss()

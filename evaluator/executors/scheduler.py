@@ -33,12 +33,12 @@ class Lane:
         self.judge = self.case = None
 
 
-class Lanes:
+class Scheduler:
     """On a CPU, building would disturb a timing, so there the two take turns."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._lanes: dict[tuple[str, int], Lane] = {}
+        self._scheduler: dict[tuple[str, int], Lane] = {}
         self._building = 0
         self._closed = False
         self._memory = psutil.virtual_memory().available
@@ -47,7 +47,7 @@ class Lanes:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-            for lane in self._lanes.values():
+            for lane in self._scheduler.values():
                 if not lane.busy:
                     lane.dismiss()
 
@@ -58,7 +58,7 @@ class Lanes:
     @contextmanager
     def building(self, at_most: int | None = None) -> Iterator[None]:
         def has_room() -> bool:
-            timing_on_cpu = any(lane.busy and lane.device == "cpu" for lane in self._lanes.values())
+            timing_on_cpu = any(lane.busy and lane.device == "cpu" for lane in self._scheduler.values())
             return not timing_on_cpu and self._building < min(self._width, at_most or self._width)
 
         with self._changed:
@@ -76,7 +76,7 @@ class Lanes:
         """A free lane: if possible, one that has the case at hand. A device that is named twice has two."""
         with self._changed:
             lanes = [
-                self._lanes.setdefault((device, copy), Lane(device))
+                self._scheduler.setdefault((device, copy), Lane(device))
                 for device, count in Counter(devices).items()
                 for copy in range(count)
             ]
@@ -96,7 +96,7 @@ class Lanes:
 
     @property
     def _width(self) -> int:
-        judges = sum(lane.device != "cpu" for lane in self._lanes.values())
+        judges = sum(lane.device != "cpu" for lane in self._scheduler.values())
         return max(1, min(len(os.sched_getaffinity(0)) - _CORES_FOR_A_JUDGE * judges, self._memory // _BUILD_MEMORY))
 
     def _wait_until(self, ready: Callable[[], object]) -> None:

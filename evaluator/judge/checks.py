@@ -7,7 +7,7 @@ import torch
 
 from evaluator.errors import Failure, ProblemError
 from evaluator.judge.reference import Inputs, tensors_of
-from evaluator.judge.runner_handle import Call, Contender, Stage
+from evaluator.judge.runner_handle import Call, RunnerHandle, Stage
 from evaluator.judge.trials import Expected, Trial, Trials, new_seed
 from evaluator.numerics.comparison import Size, Spread, errors, further_than, is_discrete, locate
 from evaluator.numerics.tensors import pieces, sample
@@ -24,7 +24,7 @@ class StrictChecks:
         self.labels: dict[str, str] = {}
         self._timed_limits: list[Size] = []
 
-    def verify(self, candidate: Contender) -> list[TrialResult]:
+    def verify(self, candidate: RunnerHandle) -> list[TrialResult]:
         trials = self.trials
         # The first call always has the initial weights, so that a cache which never refreshes is found out.
         candidate.write(self._reference.initial)
@@ -47,7 +47,7 @@ class StrictChecks:
         self.labels = _dependence_on_input(list(glimpses.values()))
         return results
 
-    def verify_briefly(self, candidate: Contender) -> None:
+    def verify_briefly(self, candidate: RunnerHandle) -> None:
         if expected := self.trials.expect(self.trials.own):
             self._run(candidate, self.trials.own, expected)
 
@@ -92,7 +92,7 @@ class StrictChecks:
             if not stage.arena.guards_intact(slot):
                 raise Failure("incorrect", f"Out-of-bounds write next to input {index}.")
 
-    def _run(self, candidate: Contender, trial: Trial, expected: list[Expected]) -> TrialResult:
+    def _run(self, candidate: RunnerHandle, trial: Trial, expected: list[Expected]) -> TrialResult:
         inputs, training = self.trials.inputs(trial), self._reference.model.training
         self._stage.device.release_memory()
         candidate.write(self.trials.weights(trial))
@@ -115,7 +115,7 @@ class StrictChecks:
             candidate.tell("set_training", training=training)
         return result
 
-    def _check_output_survives(self, candidate: Contender, trial: Trial) -> None:
+    def _check_output_survives(self, candidate: RunnerHandle, trial: Trial) -> None:
         if self._reference.returns_views:
             return
         candidate.call(self.trials.inputs(trial), trial.call_seed, keep=True)
@@ -138,7 +138,7 @@ class StrictChecks:
             return found
         return errors(got, wanted.truth, fragile if wanted.ignored is None else fragile | wanted.ignored)
 
-    def _stale_weights(self, candidate: Contender, inputs: Inputs) -> list[str]:
+    def _stale_weights(self, candidate: RunnerHandle, inputs: Inputs) -> list[str]:
         """Weights whose change moves the reference's output but not the candidate's."""
         generator = torch.Generator(self._stage.device.name)
         positions = [sample(result, 4096, generator) for result in self._stage.results]
@@ -171,7 +171,7 @@ class StrictChecks:
         )
 
 
-def verify_as_kernelbench(stage: Stage, candidate: Contender) -> list[TrialResult]:
+def verify_as_kernelbench(stage: Stage, candidate: RunnerHandle) -> list[TrialResult]:
     """That benchmark's check: its own inputs, `allclose` against the ordinary reference, and nothing else."""
     reference = stage.reference
     tolerance = 1e-2 if reference.settings.precision in ("fp16", "bf16") else 1e-4

@@ -22,7 +22,7 @@ from evaluator.judge.checks import StrictChecks, verify_as_kernelbench
 from evaluator.judge.cost import estimate
 from evaluator.judge.rates import floors
 from evaluator.judge.reference import Inputs, Reference
-from evaluator.judge.runner_handle import Contender, Stage
+from evaluator.judge.runner_handle import RunnerHandle, Stage
 from evaluator.judge.timing import Race, Stopwatch
 from evaluator.judge.trials import Trial, Trials, new_seed
 from evaluator.limits import GIB, LOG_BYTES, MESSAGE_BYTES
@@ -61,7 +61,7 @@ class Judge:
         return self._description
 
     def rehearsal(self) -> dict[str, Any] | None:
-        """The fields of a `Rehearsal`. Rehearsals get a third of the spare memory, lest a judged candidate run out."""
+        """The fields of a `Precompile`. Rehearsals get a third of the spare memory, lest a judged candidate run out."""
         if not self._settings.on_gpu:
             return None
         reference, cost = self._reference, self._reference.cost
@@ -88,7 +88,7 @@ class Judge:
         try:
             with CandidateWorker(self._spawner, candidate, self._settings, self._machine) as worker:
                 with self._sharing_device(worker):
-                    contender, inputs = Contender(worker, self._stage), self._reference.draw(new_seed())
+                    contender, inputs = RunnerHandle(worker, self._stage), self._reference.draw(new_seed())
                     contender.call(inputs, 0)
                     if self._settings.protocol == "strict":
                         self._checks.verify_briefly(contender)
@@ -104,20 +104,22 @@ class Judge:
         return verdict.model_copy(update={"memcheck": f"could not run: {trouble}" if trouble else "passed"})
 
     def counters(self, candidate: Candidate) -> dict[str, dict[str, float]]:
-        def count(contender: Contender) -> None:
+        def count(contender: RunnerHandle) -> None:
             with self._device.hold("exclusive"):
                 contender.tell("call_for_profiler", inputs=self._fresh_slots(), seed=0)
             contender.worker.finish()
 
         return tools.counters(self._under_tool(tools.NSIGHT_COMPUTE, candidate, count)[0])
 
-    def _under_tool(self, tool: list[str], candidate: Candidate, then: Callable[[Contender], None]) -> tuple[str, str]:
+    def _under_tool(
+        self, tool: list[str], candidate: Candidate, then: Callable[[RunnerHandle], None]
+    ) -> tuple[str, str]:
         """Call a verified candidate once. Returns the log, and any trouble, for which the tool may be to blame."""
         log = ""
         try:
             with CandidateWorker(self._spawner, candidate, self._settings, self._machine, tool) as worker:
                 try:
-                    contender = Contender(worker, self._stage)
+                    contender = RunnerHandle(worker, self._stage)
                     with self._sharing_device(worker):
                         contender.call(self._reference.draw(new_seed()), new_seed())
                     then(contender)
@@ -162,10 +164,10 @@ class Judge:
         return StrictChecks(self._stage, Trials(self._reference, room))
 
     @cached_property
-    def _baselines(self) -> Contender:
+    def _baselines(self) -> RunnerHandle:
         worker = Worker(self._spawner)
         worker.start("evaluator.runner.runner:BaselineRunner", settings=self._settings, problem=self._problem)
-        baselines = Contender(worker, self._stage)
+        baselines = RunnerHandle(worker, self._stage)
         for name in dict.fromkeys(self._settings.baselines):
             if name != "eager":
                 try:
@@ -192,7 +194,7 @@ class Judge:
     def _judge(self, worker: CandidateWorker) -> Verdict:
         strict, device = self._settings.protocol == "strict", self._device
         with self._sharing_device(worker):
-            candidate = Contender(worker, self._stage)
+            candidate = RunnerHandle(worker, self._stage)
             results = self._checks.verify(candidate) if strict else verify_as_kernelbench(self._stage, candidate)
         for contender in (self._baselines, candidate):  # the first use compiles the baselines
             contender.write(self._checks.trials.changed if strict else {})
@@ -222,7 +224,7 @@ class Judge:
             renamed={ours: theirs for ours, theirs in candidate.pairs.items() if ours != theirs},
         )
 
-    def _race(self, candidate: Contender, worker: CandidateWorker) -> Race:
+    def _race(self, candidate: RunnerHandle, worker: CandidateWorker) -> Race:
         names = self._baseline_names
         if self._settings.protocol == "strict":
             stopwatch = Stopwatch(self._stage, self._baselines, names, self._checks.trials.inputs, self._checks.inspect)
@@ -240,10 +242,10 @@ class Judge:
     def _fresh_slots(self) -> Inputs:
         return self._stage.fill(self._reference.draw(new_seed()))
 
-    def _profile(self, contender: Contender, **options: str) -> list[KernelTime]:
+    def _profile(self, contender: RunnerHandle, **options: str) -> list[KernelTime]:
         return contender.ask("profile", list[KernelTime], inputs=self._fresh_slots(), seed=0, **options)
 
-    def _labels(self, candidate: Contender, race: Race) -> dict[str, str]:
+    def _labels(self, candidate: RunnerHandle, race: Race) -> dict[str, str]:
         labels = {}
         # Reading alone is somewhat faster than the copy by which the floor was measured.
         if race.candidate.median_ms < 0.8 * (floor := self._description.memory_floor_ms):
@@ -256,7 +258,7 @@ class Judge:
             labels["stale_buffers"] = f"not updated as the reference updates them: {', '.join(stale)}"
         return labels | self._checks.labels
 
-    def _stale_buffers(self, candidate: Contender) -> list[str]:
+    def _stale_buffers(self, candidate: RunnerHandle) -> list[str]:
         if not self._reference.updated_buffers:
             return []
         before = candidate.ask("weights", list[WeightInfo])

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 from torch.utils._pytree import tree_map_only
 
 from evaluator.device.base import Device
-from evaluator.device.shared_memory import Arena, lay_out
+from evaluator.device.shared_memory import SharedMemory, lay_out
 from evaluator.errors import Failure
 from evaluator.judge.reference import CONSTRUCTION_SEED, Inputs, Reference, Weights, tensors_of
 from evaluator.judge.weights import pair
@@ -47,7 +47,7 @@ class Stage:
         self.input_slots, output_slots = slots[: len(reference.inputs)], slots[len(reference.inputs) :]
         self._end = slots[-1].next_offset
         size = max([self._end, *(lay_out([info(weight)])[0].next_offset for weight in reference.initial.values())])
-        self.arena = Arena(device, device.share_memory(size), size)
+        self.arena = SharedMemory(device, device.share_memory(size), size)
         self.contract = Contract(reference.structure, reference.outputs, output_slots, size)
         self.inputs = [self.arena.view(slot) for slot in self.input_slots]
         self._outputs = [self.arena.view(slot) for slot in output_slots]
@@ -65,7 +65,7 @@ class Stage:
         return tree_map_only(torch.Tensor, lambda _: next(slots), inputs)
 
 
-class Contender:
+class RunnerHandle:
     """Its process is stopped whenever it has no request to answer."""
 
     def __init__(self, worker: Worker, stage: Stage) -> None:

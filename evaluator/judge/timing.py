@@ -12,7 +12,7 @@ import torch
 
 from evaluator.errors import Failure
 from evaluator.judge.reference import Inputs
-from evaluator.judge.runner_handle import Call, Contender, Stage
+from evaluator.judge.runner_handle import Call, RunnerHandle, Stage
 from evaluator.judge.trials import Trial, new_seed
 from evaluator.numerics.tensors import sample
 from evaluator.verdict import Timing
@@ -36,13 +36,13 @@ class Race:
 
 class Stopwatch:
     def __init__(
-        self, stage: Stage, baselines: Contender, names: list[str], draw: Callable[[Trial], Inputs], inspect: Inspect
+        self, stage: Stage, baselines: RunnerHandle, names: list[str], draw: Callable[[Trial], Inputs], inspect: Inspect
     ) -> None:
         self._stage, self._baselines, self._names = stage, baselines, names
         self._draw, self._inspect = draw, inspect
         self._generator = torch.Generator(stage.device.name).manual_seed(new_seed())
 
-    def race(self, candidate: Contender, seconds_left: Callable[[], float]) -> Race:
+    def race(self, candidate: RunnerHandle, seconds_left: Callable[[], float]) -> Race:
         """A gap between the two clocks can be a burst of noise, so it must show up three times running."""
         for _ in range(3):
             ours, theirs = self._rounds(candidate, seconds_left)
@@ -62,7 +62,7 @@ class Stopwatch:
         )
 
     def _rounds(
-        self, candidate: Contender, seconds_left: Callable[[], float]
+        self, candidate: RunnerHandle, seconds_left: Callable[[], float]
     ) -> tuple[list[Call], dict[str, list[Call]]]:
         ours: list[Call] = []
         theirs: dict[str, list[Call]] = {name: [] for name in self._names}

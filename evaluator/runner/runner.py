@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from evaluator.build.fast import hook
 from evaluator.device import policy
 from evaluator.device.selection import open_device
-from evaluator.device.shared_memory import Arena, Slot
+from evaluator.device.shared_memory import SharedMemory, Slot
 from evaluator.errors import Failure
 from evaluator.facts import TensorInfo
 from evaluator.numerics.tensors import flatten, info
@@ -48,7 +48,7 @@ class Runner:
     def attach(self, descriptor: int, contract: Contract, arguments: list[Any], seed: int) -> list[WeightInfo]:
         """Map the arena and build the model."""
         self._device = open_device(self._settings.device)
-        self._arena = Arena(self._device, descriptor, contract.arena_bytes)
+        self._arena = SharedMemory(self._device, descriptor, contract.arena_bytes)
         self._contract = contract
         self._places = [self._arena.view(slot) for slot in contract.output_slots]
         with self._blamed():

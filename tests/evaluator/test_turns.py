@@ -6,8 +6,8 @@ import pytest
 from sources import Task
 
 from evaluator import Evaluator, MachineError, Settings
-from evaluator.device.gpu_lock import Turns
-from evaluator.executors.scheduler import Lanes
+from evaluator.device.gpu_lock import GpuLock
+from evaluator.executors.scheduler import Scheduler
 from evaluator.process.background import in_background
 
 RELU = Task("return torch.relu(x)", "torch.randn(8, 33)")
@@ -24,7 +24,7 @@ def enter(context):
 
 
 def test_shared_claims_cannot_starve_a_timing():
-    early, timing, late = (Turns("test-card") for _ in range(3))
+    early, timing, late = (GpuLock("test-card") for _ in range(3))
     early.claim("shared")
     exclusive = in_background(timing.claim, "exclusive")
     assert is_waiting(exclusive)
@@ -38,7 +38,7 @@ def test_shared_claims_cannot_starve_a_timing():
 
 
 def test_each_gpu_judges_one_at_a_time_and_keeps_its_problem():
-    lanes, gpus = Lanes(), ["cuda:0", "cuda:1"]
+    lanes, gpus = Scheduler(), ["cuda:0", "cuda:1"]
     with lanes.judging(gpus, "a") as first, lanes.judging(gpus, "b") as second, lanes.building():
         first.case, second.case = "a", "b"
         third, leave = enter(lanes.judging(gpus, "c"))
@@ -51,7 +51,7 @@ def test_each_gpu_judges_one_at_a_time_and_keeps_its_problem():
 
 
 def test_on_a_cpu_building_and_judging_take_turns():
-    lanes = Lanes()
+    lanes = Scheduler()
     with lanes.building():
         judging, leave = enter(lanes.judging(["cpu"], "a"))
         assert is_waiting(judging)

@@ -10,7 +10,7 @@ from agent.options import Options
 from agent.search.budget import Budget
 from agent.search.loop import Search
 from agent.search.prompts import tokens_in
-from agent.search.session import Bench
+from agent.search.session import Session
 from agent.store.runs import Run, runs_of
 
 NOTHING = says("I would rather not.")
@@ -25,9 +25,9 @@ def search(evaluator, server, tmp_path):
         settings = {"device": "cpu", "baselines": ["eager"], "fuser": False, "width": 1, "near_floor": 0} | changes
         options = Options(workspace=tmp_path, model="m", base_url=server.url, **settings)
         proposer = CommandProposer(options.command, 60) if options.command else EndpointProposer(options)
-        bench = Bench(evaluator, TASK.problem, options, resize=False)
-        run = resume or bench.start_run(lambda *_: None)
-        reason = Search(bench, run, proposer, Budget(options)).carry_out()
+        session = Session(evaluator, TASK.problem, options, resize=False)
+        run = resume or session.start_run(lambda *_: None)
+        reason = Search(session, run, proposer, Budget(options)).carry_out()
         return Run.open(run.folder), reason
 
     return search

@@ -7,7 +7,7 @@ from typing import Any
 from agent.interop.audit.findings import STRICTEST_FIRST, Claim, Finding, Skipped
 from agent.interop.audit.folders import Sample
 from agent.search.jobs import Job
-from agent.search.session import Bench, candidate_in
+from agent.search.session import Session, candidate_in
 from evaluator import FusewrightError, MachineError, Problem, ProblemError, Settings, Verdict
 from evaluator.errors import Failure
 from evaluator.limits import REPLY_BYTES
@@ -50,41 +50,41 @@ class Examination:
         return candidate
 
     def _findings(self, problem: Problem, claims: Mapping[Sample, Claim]) -> list[Finding]:
-        bench = Bench(self._job.venue, problem, self._options)
-        theirs = self._judge(bench, self._candidates, protocol="kernelbench", baselines=("eager",))
-        ours = theirs | self._judge(bench, (s for s in theirs if theirs[s].status not in _NEVER_RAN))
-        precisions = self._climb(bench, ours)
-        return [Finding(s, bench.contest, ours[s], theirs[s], precisions[s], claims.get(s)) for s in ours]
+        session = Session(self._job.venue, problem, self._options)
+        theirs = self._judge(session, self._candidates, protocol="kernelbench", baselines=("eager",))
+        ours = theirs | self._judge(session, (s for s in theirs if theirs[s].status not in _NEVER_RAN))
+        precisions = self._climb(session, ours)
+        return [Finding(s, session.contest, ours[s], theirs[s], precisions[s], claims.get(s)) for s in ours]
 
-    def _climb(self, bench: Bench, ours: dict[Sample, Verdict]) -> dict[Sample, dict[Precision, str]]:
+    def _climb(self, session: Session, ours: dict[Sample, Verdict]) -> dict[Sample, dict[Precision, str]]:
         """Each sample's status under one policy after another, from the strictest to the first that it passes."""
         statuses: dict[Sample, dict[Precision, str]] = {sample: {} for sample in ours}
         climbing = [sample for sample in ours if ours[sample].status in _DEPENDS_ON_PRECISION]
-        known = {_allowance(bench.settings): {sample: str(ours[sample].status) for sample in ours}}
+        known = {_allowance(session.settings): {sample: str(ours[sample].status) for sample in ours}}
         for precision in STRICTEST_FIRST:
-            allowance = _allowance(bench.settings.model_copy(update={"precision": precision}))
+            allowance = _allowance(session.settings.model_copy(update={"precision": precision}))
             if allowance not in known:
-                known[allowance] = self._statuses(bench, climbing, precision)
+                known[allowance] = self._statuses(session, climbing, precision)
             for sample in climbing:
                 statuses[sample][precision] = known[allowance][sample]
             climbing = [sample for sample in climbing if statuses[sample][precision] != "verified"]
         return statuses
 
-    def _statuses(self, bench: Bench, samples: list[Sample], precision: Precision) -> dict[Sample, str]:
+    def _statuses(self, session: Session, samples: list[Sample], precision: Precision) -> dict[Sample, str]:
         try:
-            verdicts = self._judge(bench, samples, precision=precision, baselines=("eager",))
+            verdicts = self._judge(session, samples, precision=precision, baselines=("eager",))
         except ProblemError:  # such as a reference that does not run in a half type
             return dict.fromkeys(samples, "unverifiable")
         return {sample: verdict.status for sample, verdict in verdicts.items()}
 
-    def _judge(self, bench: Bench, samples: Iterable[Sample], **changes: Any) -> dict[Sample, Verdict]:
+    def _judge(self, session: Session, samples: Iterable[Sample], **changes: Any) -> dict[Sample, Verdict]:
         """Equal sources are judged once, and no judge starts where there is no source."""
         candidates = {sample: self._candidates[sample] for sample in samples}
-        settings = bench.settings.model_copy(update=changes)
+        settings = session.settings.model_copy(update=changes)
         verdicts: dict[str | Failure, Verdict] = {}
         if sources := list(dict.fromkeys(c for c in candidates.values() if isinstance(c, str))):
             self._report(f"judging {len(sources)}, protocol {settings.protocol}, precision {settings.precision}")
-            verdicts.update(zip(sources, self._job.venue.evaluate_all(bench.problem, sources, settings), strict=True))
+            verdicts.update(zip(sources, self._job.venue.evaluate_all(session.problem, sources, settings), strict=True))
         return {s: Verdict.failed(c) if isinstance(c, Failure) else verdicts[c] for s, c in candidates.items()}
 
 
