@@ -41,9 +41,9 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Search for a faster kernel, and store the best."""
-    from agent.cli import run as searching
+    from agent.cli.run import run
 
-    raise typer.Exit(searching.run(problems or [], resume, given, as_json))
+    raise typer.Exit(run(problems or [], resume, given, as_json))
 
 
 @app.command("eval")
@@ -84,9 +84,9 @@ def leaderboard(
     as_json: Json = False,
 ) -> None:
     """List each problem's best solution, or all of one's."""
-    from agent.cli import leaderboard as listing
+    from agent.cli.leaderboard import leaderboard
 
-    raise typer.Exit(listing.leaderboard(problem, given, "json" if as_json else style))
+    raise typer.Exit(leaderboard(problem, given, "json" if as_json else style))
 
 
 @app.command()
@@ -112,9 +112,9 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Print a solution with its evidence, or a run's attempts."""
-    from agent.cli import show as browsing
+    from agent.cli.show import show
 
-    raise typer.Exit(browsing.show(name, given, source, as_json))
+    raise typer.Exit(show(name, given, source, as_json))
 
 
 @app.command()
@@ -129,18 +129,18 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a stored kernel as one file that patches your module."""
-    from agent.cli import export as exporting
+    from agent.cli.export import export
 
-    raise typer.Exit(exporting.export(problem, output, shape or [], given, as_json))
+    raise typer.Exit(export(problem, output, shape or [], given, as_json))
 
 
 @app.command()
 @with_flags(flags.JUDGING)
 def report(given: Given, output: Output, as_json: Json = False) -> None:
     """Write the leaderboard and its evidence as one HTML page."""
-    from agent.cli import report as reporting
+    from agent.cli.report import report
 
-    raise typer.Exit(reporting.report(output, given, as_json))
+    raise typer.Exit(report(output, given, as_json))
 
 
 @app.command()
@@ -155,9 +155,9 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Judge a KernelBench run folder, under that benchmark's protocol and ours."""
-    from agent.cli import audit as auditing
+    from agent.cli.audit import audit
 
-    raise typer.Exit(auditing.audit(run_folder, problem_folder, output, given, as_json))
+    raise typer.Exit(audit(run_folder, problem_folder, output, given, as_json))
 
 
 @app.command()
@@ -166,18 +166,18 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Say how large the build cache is, or clear it."""
-    from agent.cli import cache as caching
+    from agent.cli.cache import cache
 
-    raise typer.Exit(caching.cache(clear, as_json))
+    raise typer.Exit(cache(clear, as_json))
 
 
 @app.command()
 @with_flags(flags.WORKSPACE)
 def problems(given: Given, as_json: Json = False) -> None:
     """List the built-in problems."""
-    from agent.cli import show as browsing
+    from agent.cli.show import problems
 
-    raise typer.Exit(browsing.problems(as_json))
+    raise typer.Exit(problems(as_json))
 
 
 @app.command()

@@ -14,10 +14,9 @@ from evaluator.errors import UsageError
 from evaluator.facts import Machine
 from evaluator.limits import GIB
 from evaluator.process import folders
-from evaluator.process.cache_root import cache_root
+from evaluator.process.cache_root import KINDS, cache_root
 from evaluator.text import digest
 
-KINDS = ("builds", "headers", "parcels")  # a parcel holds a problem's files on a node of a cluster
 _DEFAULT_GIB = 10
 _FULL_AFTER_TRIMMING = 0.9  # the room that this leaves makes trimming rare
 _AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB

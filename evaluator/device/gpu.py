@@ -13,7 +13,7 @@ import torch
 from cuda.bindings import driver
 
 from evaluator.device.base import Device
-from evaluator.device.gpu_lock import Claim, Turns
+from evaluator.device.gpu_lock import Claim, GpuLock
 from evaluator.errors import MachineError
 from evaluator.limits import MIB
 
@@ -104,7 +104,7 @@ class Gpu(Device):
         self._turns.claim(claim)
 
     @cached_property
-    def _turns(self) -> Turns:
+    def _turns(self) -> GpuLock:
         return GpuLock(self.identity)
 
     def is_in_use(self) -> bool:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from evaluator.errors import MachineError
 
+KINDS = ("builds", "headers", "parcels")  # a parcel holds a problem's files on a node of a cluster
+
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusewright"
