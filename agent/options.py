@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from evaluator import Settings, UsageError
 from evaluator.limits import SOURCE_BYTES
+from evaluator.source.axes import PREFIX, as_overrides, parse_range
 from evaluator.text import read_text, suggestion
 
 if sys.version_info >= (3, 11):
@@ -21,9 +23,14 @@ _DEVICES = "it must be auto, cpu, cuda or cuda:N, or a list like cuda:0,cuda:1"
 
 
 class Options(Settings):
+    """How to judge, and besides that how to search and where to keep the results."""
+
     workspace: Path = Path()
     backend: Literal["cuda", "triton", "cpp"] | None = None
     overrides: dict[str, Any] = Field({}, alias="set")
+    axes: dict[str, tuple[int, int]] = Field({}, alias="axis", exclude=True)  # loading adds them to `overrides`
+    frozen: bool = False
+    max_extra_memory: float | None = Field(None, ge=0)
     ray: str | None = Field(None, min_length=1)
     jobs: int | None = Field(None, ge=1, le=256)
 
@@ -66,6 +73,13 @@ class Options(Settings):
             return {name: _literal(given) if isinstance(given, str) else given for name, given in value.items()}
         return dict(map(_override, value)) if isinstance(value, list) else value
 
+    @field_validator("axes", mode="before")
+    @classmethod
+    def _parse_ranges(cls, value: Any) -> Any:
+        if isinstance(value, str | list | tuple):
+            value = dict(map(_axis, [value] if isinstance(value, str) else value))
+        return {name: parse_range(ends) for name, ends in value.items()} if isinstance(value, Mapping) else value
+
     @property
     def settings(self) -> Settings:
         return Settings(**{name: getattr(self, name) for name in Settings.model_fields})
@@ -106,7 +120,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _validated(values: dict[str, Any], file: str | None) -> Options:
     try:
-        return Options.model_validate(values)
+        options = Options.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
@@ -117,6 +131,9 @@ def _validated(values: dict[str, Any], file: str | None) -> Options:
         where = f"{file}: {name} =" if file else f"--{name.replace('_', '-')}"
         expected = _DEVICES if name == "device" else first["msg"].replace("Input", "it")
         raise UsageError(f"{where} {values[name]!r}: {expected.removeprefix('Value error, ')}.") from None
+    if not options.axes:
+        return options
+    return options.model_copy(update={"overrides": as_overrides(options.axes) | options.overrides})
 
 
 def _literal(text: str) -> Any:
@@ -126,8 +143,17 @@ def _literal(text: str) -> Any:
         return text
 
 
+def _axis(text: str) -> tuple[str, str]:
+    name, equals, ends = (part.strip() for part in str(text).partition("="))
+    if not (equals and name.isidentifier()):
+        raise ValueError("write it as NAME=LOW..HIGH")
+    return name, ends
+
+
 def _override(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in str(text).partition("="))
+    if name.startswith(PREFIX):  # an axis, as a record lists it
+        return name, "{}..{}".format(*parse_range(value.strip("'\"")))
     if not (equals and name.isidentifier() and value):
         raise ValueError("write it as NAME=VALUE")
     try:

@@ -4,13 +4,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Precision = Literal["default", "fp32", "tf32", "fp16", "bf16"]
+Precision = Literal["default", "fp32", "tf32", "fp16", "bf16", "native"]
 Protocol = Literal["strict", "kernelbench"]
 Mode = Literal["default", "eval"]
 Baseline = Literal["eager", "compile", "max-autotune"]
 
 
 class Settings(BaseModel):
+    """The conditions under which a candidate is judged: device, precision, baselines and limits."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,cuda:\d+)*)$")
@@ -41,7 +43,7 @@ class Settings(BaseModel):
 
     @property
     def tf32_convolutions(self) -> bool:
-        return self.precision == "tf32" or (self.precision == "default" and self.on_gpu)
+        return self.precision == "tf32" or (self.precision in ("default", "native") and self.on_gpu)
 
     @property
     def tf32_products(self) -> bool:

@@ -45,7 +45,18 @@ class KernelTime(BaseModel):
     stack_bytes: int | None = None  # spilled registers, and arrays that are indexed at run time
 
 
+class SizeResult(BaseModel):
+    """One point in a problem's range at which the candidate was right. Only a few points are timed."""
+
+    values: dict[str, int]
+    own_kernels: bool  # false where it fell back to library calls
+    timing: Timing | None = None
+    baselines: dict[str, Timing] = {}
+
+
 class Verdict(BaseModel):
+    """Whether a candidate is right and, if it is, how fast it is and what that was checked on."""
+
     status: Status
     reason: str = ""
     backend: Backend = "torch"
@@ -56,6 +67,8 @@ class Verdict(BaseModel):
     kernels: list[KernelTime] = []
     baseline_kernels: dict[str, list[KernelTime]] = {}
     trials: list[TrialResult] = []
+    sizes: list[SizeResult] = []  # for a problem with axes; the stated size comes first
+    unfrozen_ms: float | None = None  # the device's time when the weights change before every call
     left_out: dict[str, str] = {}  # trials and baselines that gave no evidence, and why
     labels: dict[str, str] = {}
     flags: dict[str, str] = {}  # global torch flags that the candidate set

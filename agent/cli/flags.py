@@ -14,10 +14,14 @@ WORKSPACE: Flags = {"workspace": ("DIR", "Where solutions/, runs/ and fusewright
 JUDGING: Flags = {
     "device": ("auto|cpu|cuda[:N]", "Where to run. cuda:0,cuda:1 uses both. Default: auto."),
     "backend": ("cuda|triton|cpp", "What a model writes. Triton on a GPU and C++ on a CPU, unless set."),
-    "precision": ("default|fp32|tf32|fp16|bf16", "The lowest precision allowed, for baselines too."),
+    "precision": (
+        "default|fp32|tf32|fp16|bf16|native",
+        "The lowest precision allowed, for baselines too. `native` keeps the problem's own types.",
+    ),
     "protocol": ("strict|kernelbench", "Our checks, or only KernelBench's. Default: strict."),
     "mode": ("default|eval", "The mode that the constructor leaves, or inference mode."),
     "set": ("NAME=VALUE", "Replace a constant of the problem. May be repeated."),
+    "axis": ("NAME=LOW..HIGH", "Judge over this range of a constant. May be repeated."),
     "baselines": ("LIST", "From eager, compile and max-autotune. Default: eager,compile."),
     "timeout": ("SECONDS", "For one candidate's run, builds apart. Default: 120."),
     "build_timeout": ("SECONDS", "For one candidate's build. Default: 600."),
@@ -38,6 +42,10 @@ SEARCH: Flags = {
     "base_url": ("URL", "The endpoint. OPENAI_BASE_URL or OpenAI's, unless set."),
     "command": ("CMD", "Instead of --model: a shell command that reads a prompt and prints a reply."),
     "fuser": (None, "Start from the built-in fuser's kernel."),
+    "max_extra_memory": (
+        "GIB",
+        "What the fuser's kernels may use beyond eager mode's peak. Default: room for derived copies of the weights.",
+    ),
     "turns": ("N", "Rounds of asking the model. Default: 4."),
     "width": ("N", "Candidates a turn. Default: 3."),
     "max_minutes": ("N", "Start no turn after this long."),
@@ -59,6 +67,7 @@ MODEL: Flags = {
     "output_price": ("N", "For a million tokens, likewise."),
     **PROMPTING,
 }
+FROZEN: Flags = {"frozen": (None, "Keep what kernels derive from the weights. The weights must then not change.")}
 GATE: Flags = {
     "max_loss": ("SHARE", "Fail a kernel that has lost more than this share of its speed-up. Default: 0.25.")
 }
@@ -91,5 +100,5 @@ def _parameter(name: str, placeholder: str | None, text: str) -> inspect.Paramet
     option = typer.Option(
         flag if placeholder else f"{flag}/--no-{flag[2:]}", metavar=placeholder, help=text, show_default=False
     )
-    kind: Any = (list[str] if name == "set" else str if placeholder else bool) | None
+    kind: Any = (list[str] if name in ("set", "axis") else str if placeholder else bool) | None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
