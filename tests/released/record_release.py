@@ -1,4 +1,4 @@
-"""Writes data/ by running the released commit. Nothing else may change that folder.
+"""Writes fixtures/ by running the released commit. Nothing else may change that folder.
 
 git worktree add ../released 067bdcc
 PYTHONPATH=$PWD/../released python tests/released/record_release.py
@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from released_contract import COMMANDS, DATA, RECORDED_FOLDER, exported_names, fields_in, flags_in
+from released_contract import COMMANDS, FIXTURES, RECORDED_FOLDER, exported_names, fields_in, flags_in
 
 PROBLEM = """import torch
 from torch import nn
@@ -76,7 +76,7 @@ def line_fields(*arguments, cwd):
 
 
 def save(name, value):
-    (DATA / name).write_text(json.dumps(value, indent=1) + "\n")
+    (FIXTURES / name).write_text(json.dumps(value, indent=1) + "\n")
 
 
 def record(workspace):
@@ -88,9 +88,9 @@ def record(workspace):
     interrupt("shift.py", cwd=workspace)
     interrupt("first.py", "second.py", cwd=workspace)
 
-    shutil.rmtree(DATA / "workspace", ignore_errors=True)
-    shutil.copytree(workspace, DATA / "workspace", ignore=shutil.ignore_patterns("*.lock", "__pycache__"))
-    for file in (DATA / "workspace").rglob("*.json*"):
+    shutil.rmtree(FIXTURES / "workspace", ignore_errors=True)
+    shutil.copytree(workspace, FIXTURES / "workspace", ignore=shutil.ignore_patterns("*.lock", "__pycache__"))
+    for file in (FIXTURES / "workspace").rglob("*.json*"):
         file.write_text(file.read_text().replace(str(workspace), RECORDED_FOLDER))
 
     run, suite = next(workspace.glob("runs/*-shift-*")), next(workspace.glob("runs/*-suite-*.json"))

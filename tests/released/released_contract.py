@@ -11,7 +11,7 @@ from typing import get_args
 
 from pydantic import BaseModel
 
-DATA = Path(__file__).with_name("data")
+FIXTURES = Path(__file__).with_name("fixtures")
 RECORDED_FOLDER = "/home/user/project"  # stands for the workspace's absolute path in the stored files
 _QUICK = "--device cpu --baselines eager"
 _KEYED_BY_DATA = {"labels", "left_out", "versions", "flags", "tuned", "renamed", "baseline_kernels"}

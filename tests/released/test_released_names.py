@@ -4,10 +4,10 @@ import json
 
 import pytest
 from commands import fusewright
-from released_contract import DATA, exported_names, flags_in
+from released_contract import FIXTURES, exported_names, flags_in
 
-NAMES = json.loads((DATA / "exported_names.json").read_text())
-FLAGS = json.loads((DATA / "flags.json").read_text())
+NAMES = json.loads((FIXTURES / "exported_names.json").read_text())
+FLAGS = json.loads((FIXTURES / "flags.json").read_text())
 
 
 def breaks(old, new):

@@ -8,16 +8,16 @@ import warnings
 import pytest
 import torch
 from commands import fusewright, lines
-from released_contract import COMMANDS, DATA, RECORDED_FOLDER, fields_in
+from released_contract import COMMANDS, FIXTURES, RECORDED_FOLDER, fields_in
 
-FIELDS = json.loads((DATA / "json_fields.json").read_text())
-RECORD = json.loads(next(DATA.glob("workspace/solutions/scale/*/*/record.json")).read_text())
+FIELDS = json.loads((FIXTURES / "json_fields.json").read_text())
+RECORD = json.loads(next(FIXTURES.glob("workspace/solutions/scale/*/*/record.json")).read_text())
 
 
 @pytest.fixture
 def workspace(tmp_path):
     """As it was recorded, possibly on a CPU of another model."""
-    folder = shutil.copytree(DATA / "workspace", tmp_path / "workspace")
+    folder = shutil.copytree(FIXTURES / "workspace", tmp_path / "workspace")
     replace_in(folder, RECORDED_FOLDER, str(folder))
     return folder
 
