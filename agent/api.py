@@ -71,23 +71,26 @@ def evaluate(
 ) -> Verdict:
     """Judge a candidate, and store nothing. A wrong one gives a verdict, never an exception.
 
-    `problem` is a built-in name, a file, or a file's text. `source` is Python or a model's whole reply. `options` are
+    `problem` is a problem's name, a file, or a file's text. `source` is Python or a model's whole reply. `options` are
     those of `fusewright eval`. Workers stay warm between calls, and calls from several threads overlap.
     """
     if not isinstance(source, str):
         raise UsageError(f"The source must be text, not a {type(source).__name__}. Read a file with read_text().")
-    chosen = _options({**options, "device": device, "precision": precision})
-    overrides = {**chosen.overrides, **(overrides or {})}
+    given = {**options, "device": device, "precision": precision}
     if isinstance(problem, str) and "\n" in problem:
         problem = Problem.of_text(problem)
-    elif not isinstance(problem, Problem):
-        problem = Problem.load(catalogue.find_one(os.fspath(problem)))
-    session = _warm().session(problem.with_overrides(overrides), chosen)
+    if isinstance(problem, Problem):
+        listed = catalogue.listing(problem)
+    else:
+        listed = catalogue.load(os.fspath(problem), _options(given).workspace)
+    chosen = _options(given, listed.defaults)
+    problem = listed.problem.with_overrides({**chosen.overrides, **(overrides or {})})
+    session = _warm().session(problem, chosen, resize=not listed.keeps_sizes)
     return next(session.evaluate([candidate_in(source[: REPLY_BYTES + 1])]))
 
 
-def _options(given: dict[str, Any]) -> Options:
-    return load_options({name: value for name, value in given.items() if value is not None})
+def _options(given: dict[str, Any], defaults: dict[str, Any] | None = None) -> Options:
+    return load_options((defaults or {}) | {name: value for name, value in given.items() if value is not None})
 
 
 class _Warm:
@@ -98,13 +101,13 @@ class _Warm:
         self._venues: dict[tuple[str | None, Path], Venue] = {}
         self._sessions: dict[str, Session] = {}
 
-    def session(self, problem: Problem, options: Options) -> Session:
-        place, key = (options.ray, options.workspace.resolve()), repr((problem, options))
+    def session(self, problem: Problem, options: Options, resize: bool) -> Session:
+        place, key = (options.ray, options.workspace.resolve()), repr((problem, options, resize))
         with self._lock:
             if place not in self._venues:
                 self._venues[place] = open_venue(options)
             if key not in self._sessions:
-                self._sessions[key] = Session(self._venues[place], problem, options)
+                self._sessions[key] = Session(self._venues[place], problem, options, resize)
                 if len(self._sessions) > _SESSIONS_KEPT:
                     del self._sessions[next(iter(self._sessions))]
             return self._sessions[key]

@@ -18,17 +18,18 @@ from agent.store import catalogue
 from agent.store.leaderboard import Leaderboard
 from agent.store.results import result_line
 from agent.store.solutions import load_solution
-from evaluator import FusewrightError, Problem, UsageError
+from evaluator import FusewrightError, UsageError
 from evaluator.limits import REPLY_BYTES
 from evaluator.text import decode
 
 
 @contextmanager
 def _session(name: str, given: dict[str, Any]) -> Iterator[Session]:
-    options = load_options(given)
-    problem = Problem.load(catalogue.find_one(name), options.overrides)
+    listed = catalogue.load(name, load_options(given).workspace)
+    options = load_options(listed.defaults | given)
+    problem = listed.problem.with_overrides(options.overrides)
     with open_venue(options) as evaluator:
-        yield Session(evaluator, problem, options)
+        yield Session(evaluator, problem, options, resize=not listed.keeps_sizes)
 
 
 def _read_reply(path: Path) -> str:

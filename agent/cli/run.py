@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from agent.report.console import tell
 from agent.search.budget import Budget
 from agent.search.jobs import Job, Jobs, job_count
 from agent.search.loop import Search
+from agent.search.session import Session
 from agent.search.suite import SuiteSearch, prepare
 from agent.search.venues import open_venue
 from agent.store import catalogue
 from agent.store.runs import Run, fastest, find_run
 from agent.store.suites import Suite, find_suite
-from evaluator import UsageError
+from evaluator import FusewrightError, Problem, UsageError
 
 _FIXED_IN_A_SUITE = {"precision", "mode", "protocol", "baselines", "overrides"}
 
@@ -34,10 +35,27 @@ def run(names: list[str], resume: str | None, given: dict[str, Any], as_json: bo
         return _resume(resume, options.workspace, given, as_json)
     if not names:
         raise UsageError("Name a problem, or a run to --resume. `fusewright problems` lists the built-in ones.")
-    paths = list({path.resolve(): path for name in names for path in catalogue.find(name)}.values())
-    if len(paths) == 1:
-        return _search_one(paths[0], options, as_json)
-    return _search_suite(Suite.of(options.workspace, paths), options, as_json)
+    if len(names) > 1 or Path(names[0]).expanduser().is_dir():
+        found = (path for name in names for path in catalogue.find(name, options.workspace))
+        paths = list({path.resolve(): path for path in found}.values())
+        if len(paths) > 1:
+            options = load_options(_common_defaults(paths, given) | given)
+            return _search_suite(Suite.of(options.workspace, paths), options, as_json)
+    listed = catalogue.load(names[0], options.workspace)
+    return _search_one(listed, load_options(listed.defaults | given), as_json)
+
+
+def _common_defaults(paths: list[Path], given: dict[str, Any]) -> dict[str, Any]:
+    """A suite has one precision and one mode, so its problems' own count only where they all agree."""
+    declared = []
+    for path in paths:
+        with suppress(FusewrightError):  # the suite reports a broken problem, and goes on
+            own = catalogue.declared_defaults(Problem.load(path))
+            declared.append({name: value for name, value in own.items() if name not in given})
+    if all(own == declared[0] for own in declared):
+        return next(iter(declared), {})
+    tell("Warning: the problems differ in JUDGED_WITH, which a suite then ignores. To keep it, run them apart.")
+    return {}
 
 
 def _resume(name: str, workspace: Path, given: dict[str, Any], as_json: bool) -> int:
@@ -64,10 +82,15 @@ def _resumed_options(given: dict[str, Any], saved: dict[str, Any]) -> Options:
     return options
 
 
-def _search_one(problem: Path | Run, options: Options, as_json: bool) -> int:
+def _search_one(problem: catalogue.Listed | Run, options: Options, as_json: bool) -> int:
     budget = Budget(options)
     with open_proposer(options) as proposer, open_venue(options) as venue, Display(as_json) as display:
-        session = prepare(Job(venue, options), problem)
+        if isinstance(problem, Run):
+            session = prepare(Job(venue, options), problem)
+        else:
+            sized = problem.problem.with_overrides(options.overrides)
+            session = Session(venue, sized, options, resize=not problem.keeps_sizes)
+            venue.require(session.backend, session.settings)
         display.say(heading(session))
         run = problem if isinstance(problem, Run) else session.start_run(display)
         run.listener = display

@@ -11,7 +11,6 @@ from agent.store import catalogue
 from agent.store.leaderboard import Leaderboard, read_entry
 from agent.store.runs import Run, find_run
 from agent.store.solutions import Solution, load_solution
-from evaluator import Problem
 
 
 def show(name: str, given: dict[str, Any], source_only: bool, as_json: bool) -> int:
@@ -56,11 +55,8 @@ def _evidence(solution: Solution) -> str:
     return "\n".join([*(f"{key:<11}{value}" for key, value in facts.items()), "checks", *checks, *skipped])
 
 
-def problems(as_json: bool) -> int:
-    listed = [
-        {"problem": name, "summary": Problem.load(path).summary, "path": str(path)}
-        for name, path in catalogue.built_in().items()
-    ]
+def problems(as_json: bool, given: dict[str, Any] | None = None) -> int:
+    listed = catalogue.summaries(workspace_in(given or {}))
     if as_json:
         for entry in listed:
             say_json(entry)

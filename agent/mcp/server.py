@@ -23,7 +23,7 @@ from agent.store.events import Activity, Event
 from agent.store.leaderboard import Leaderboard, read_entry
 from agent.store.runs import Run, find_run
 from agent.store.solutions import load_solution
-from evaluator import FusewrightError, Problem, UsageError, Venue
+from evaluator import FusewrightError, UsageError, Venue
 from evaluator.limits import REPLY_BYTES
 from evaluator.settings import Precision
 from evaluator.text import read_text
@@ -36,7 +36,7 @@ _PROGRESS_SECONDS = 2
 _FILTERS = ("device", "backend", "precision", "mode", "protocol", "overrides")
 
 T = TypeVar("T")
-ProblemName = Annotated[str, Field(description="A built-in name, or the path of a problem file.")]
+ProblemName = Annotated[str, Field(description="A name that `problems` lists, or the path of a problem file.")]
 BackendChoice = Annotated[Literal["cuda", "triton", "cpp"] | None, Field(description="The language to write in.")]
 PrecisionChoice = Annotated[Precision | None, Field(description="The lowest precision allowed.")]
 Overrides = Annotated[dict[str, Any] | None, Field(description='Constants to replace, as in {"batch_size": 8}.')]
@@ -60,9 +60,10 @@ class _Tools:
         self._options, self._evaluator, self._queue = options, evaluator, queue
 
     def problems(self) -> dict[str, Any]:
-        """List the built-in problems."""
+        """List the built-in problems, and the regions that `optimize` found in the user's networks."""
         with _tool_errors():
-            return {"problems": {name: Problem.load(path).summary for name, path in catalogue.built_in().items()}}
+            listed = catalogue.summaries(self._options.workspace)
+            return {"problems": {entry["problem"]: entry["summary"] for entry in listed}}
 
     async def prompt(
         self,
@@ -73,8 +74,8 @@ class _Tools:
         overrides: Overrides = None,
     ) -> str:
         """Get the task: the module, the device, the rules, feedback on earlier attempts, and what to try next."""
-        options = self._with(overrides, backend=backend, precision=precision)
-        return await self._queued(context, lambda _: manual.next_prompt(self._session(problem, options)))
+        chosen = {"backend": backend, "precision": precision}
+        return await self._queued(context, lambda _: manual.next_prompt(self._session(problem, overrides, chosen)))
 
     async def submit(
         self,
@@ -90,7 +91,7 @@ class _Tools:
 
         Give the same precision and overrides as to `prompt`. Only the status `verified` has times.
         """
-        options = self._with(overrides, author=author, precision=precision)
+        chosen = {"author": author, "precision": precision}
 
         def judge(report: Callable[[str], None]) -> dict[str, Any]:
             def listen(_: Run, event: Event) -> None:
@@ -98,7 +99,7 @@ class _Tools:
                     report(event.text)
 
             reply = _reply(source, file)
-            run = manual.submit(self._session(problem, options), [reply], listen)
+            run = manual.submit(self._session(problem, overrides, chosen), [reply], listen)
             return attempt_line(run, run.attempts[0])
 
         return await self._queued(context, judge)
@@ -121,12 +122,13 @@ class _Tools:
     def _filters(self) -> dict[str, Any]:
         return {name: getattr(self._options, name) for name in _FILTERS if name in self._options.model_fields_set}
 
-    def _with(self, overrides: dict[str, Any] | None, **given: Any) -> Options:
-        changes = {name: value for name, value in given.items() if value is not None}
-        return self._options.model_copy(update=changes | {"overrides": self._options.overrides | (overrides or {})})
-
-    def _session(self, name: str, options: Options) -> Session:
-        return Session(self._evaluator, Problem.load(catalogue.find_one(name), options.overrides), options)
+    def _session(self, name: str, overrides: dict[str, Any] | None, chosen: dict[str, Any]) -> Session:
+        """What the call chooses comes first, then what the problem declares, then the server's options."""
+        listed = catalogue.load(name, self._options.workspace)
+        changes = listed.defaults | {name: value for name, value in chosen.items() if value is not None}
+        options = self._options.model_copy(update=changes | {"overrides": self._options.overrides | (overrides or {})})
+        problem = listed.problem.with_overrides(options.overrides)
+        return Session(self._evaluator, problem, options, resize=not listed.keeps_sizes)
 
     async def _queued(self, context: Context, work: Callable[[Callable[[str], None]], T]) -> T:
         """Report progress all the while, because clients give up on a call that stays silent."""

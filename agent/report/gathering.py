@@ -8,6 +8,7 @@ from typing import Any
 from agent.report.standings import Candidate, File, Standing, anchor
 from agent.store.layout import damaged, solution_folders
 from agent.store.leaderboard import is_wanted
+from agent.store.networks import NetworkRecord, load_network, network_files
 from agent.store.records import Contest
 from agent.store.runs import Attempt, Run
 from agent.store.solutions import load_solution
@@ -27,6 +28,8 @@ class Gathering:
         self._standings: dict[str, Standing] = {}
         self._read_each(sorted(map(Path, solution_folders(workspace, None))), self._read_solution)
         self._read_each(_run_folders(workspace), self._read_run)
+        self.networks: list[NetworkRecord] = []
+        self._read_each(network_files(workspace), lambda file: self.networks.append(load_network(file)))
         self.standings = [self._standings[name] for name in sorted(self._standings, key=str.casefold)]
         for standing in self.standings:
             standing.solutions.sort(key=lambda solution: solution.time_ms or 0)

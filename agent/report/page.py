@@ -16,8 +16,9 @@ from agent.report import charts, tree
 from agent.report.formatting import baseline_name, printable
 from agent.report.gathering import Gathering
 from agent.report.listings import Listings
-from agent.report.standings import Standing, outcome
+from agent.report.standings import anchor, outcome
 from agent.report.text import breakable, figure, size
+from agent.store.networks import TITLES
 from agent.store.results import SPEEDUP_CAP, result_line, summarise
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -36,13 +37,14 @@ def render(gathering: Gathering) -> str:
         script=Markup(script),
         policy=Markup(policy),
         standings=standings,
+        networks=gathering.networks,
         faults=gathering.faults,
         wanted=gathering.wanted,
         outcomes=Counter(outcome(standing.best) for standing in standings),
         summary=summarise(bests, ["eager", "compile"]),
         cap=SPEEDUP_CAP,
         date=datetime.now(timezone.utc),
-        views=((name, _packed(html)) for name, html in _views(environment, standings)),
+        views=((name, _packed(html)) for name, html in _views(environment, gathering)),
     )
 
 
@@ -67,11 +69,15 @@ def _shown(value: Any) -> Any:
     return value if isinstance(value, Markup) else printable(str(value))
 
 
-def _views(environment: jinja2.Environment, standings: list[Standing]) -> Iterator[tuple[str, str]]:
+def _views(environment: jinja2.Environment, gathering: Gathering) -> Iterator[tuple[str, str]]:
     """Solutions come first, and then the latest attempts, since highlighting runs out in a very large workspace."""
-    contest, candidate, problem = (
-        environment.get_template(f"{name}.html.jinja") for name in ("contest", "candidate", "problem")
+    contest, candidate, problem, network = (
+        environment.get_template(f"{name}.html.jinja") for name in ("contest", "candidate", "problem", "network")
     )
+    standings = gathering.standings
+    shown = {standing.id for standing in standings}
+    for record in gathering.networks:
+        yield f"network:{record.id}", network.render(network=record, titles=TITLES, anchor=anchor, shown=shown)
     for standing in standings:
         yield standing.id, contest.render(standing=standing)
         for solution in standing.solutions:

@@ -41,7 +41,7 @@ class Leaderboard:
         """
         found = self._read(name)
         if name and not found and (not self.damaged or Path(name).exists()):
-            found = [entry for path in catalogue.find(name) for entry in self._read(path.stem)]
+            found = [entry for path in catalogue.find(name, self._workspace) for entry in self._read(path.stem)]
         matching = (entry for entry in found if is_wanted(entry.line, entry.on_gpu, wanted))
         return sorted(matching, key=lambda entry: (entry.contest, entry.line["time_ms"]))
 

@@ -191,7 +191,8 @@ async function route({ reveal = true } = {}) {
     (contest ? heading : leftLeaderboardAt.link).focus({ preventScroll: true });
     scrollTo(0, contest ? 0 : leftLeaderboardAt.top);
   }
-  if (contest) {
+  // A network's page has no list of candidates.
+  if (contest && one("nav", view)) {
     const chosen = name !== contest && packedView(name);
     await showCandidate(chosen ? name : one("nav", view).dataset.first, reveal && !arriving);
   }
