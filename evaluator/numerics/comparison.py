@@ -38,6 +38,9 @@ class Size:
     def __or__(self, other: "Size | Spread") -> "Size":
         return Size(max(self.rms, other.rms), max(self.largest, other.largest))
 
+    def __mul__(self, factor: float) -> "Size":
+        return Size(factor * self.rms, factor * self.largest)
+
     def admits(self, errors: Spread) -> bool:
         return not errors.non_finite and errors.rms <= self.rms and errors.largest <= self.largest
 
@@ -58,6 +61,8 @@ def distance(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
 
 
 def spread(values: torch.Tensor) -> Spread:
+    if values.is_floating_point() and values.itemsize == 1:  # few operators take fp8
+        values = values.bfloat16()
     return sum((_spread(piece.abs()) for (piece,) in pieces(values)), Spread())
 
 

@@ -1,6 +1,7 @@
 """Small helpers for tensors and nests of them."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,18 @@ def flatten(value: Any) -> tuple[list[torch.Tensor], str]:
 def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching flat pieces of tensors of one shape, small enough that work on them needs little memory."""
     return zip(*(tensor.reshape(-1).split(_PIECE) for tensor in tensors), strict=True)
+
+
+def blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut a tensor into such pieces and keep its dimensions."""
+    if not shape:
+        yield ()
+        return
+    row = math.prod(shape[1:])
+    step = max(1, _PIECE // max(1, row))
+    for start in range(0, shape[0], step):
+        for rest in blocks(shape[1:]) if row > _PIECE else [()]:
+            yield slice(start, min(start + step, shape[0])), *rest
 
 
 def sample(tensor: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
