@@ -47,9 +47,13 @@ class StrictChecks:
         self.labels = _dependence_on_input(list(glimpses.values()))
         return results
 
-    def verify_briefly(self, candidate: RunnerHandle) -> None:
-        if expected := self.trials.expect(self.trials.own):
-            self._run(candidate, self.trials.own, expected)
+    def verify_briefly(self, candidate: RunnerHandle) -> TrialResult | None:
+        """One trial, on the problem's own inputs. None if that is no evidence."""
+        expected = self.trials.expect(self.trials.own)
+        if expected is None:
+            return None
+        self._timed_limits = [wanted.limit * 1.5 for wanted in expected]
+        return self._run(candidate, self.trials.own, expected)
 
     def inspect(self, trial: Trial, inputs: Inputs, call: Call, eager: Call) -> None:
         """Check a timed call's samples against eager mode's. Only a doubtful call costs a comparison with the truth."""

@@ -1,5 +1,6 @@
 """The problem's own model, which the judge can run with any weights and in any arithmetic."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Literal
@@ -51,6 +52,15 @@ class Reference:
             self._observe()
             self._rows = self._rows_per_slice()
         device.release_memory()
+
+    def resized(self, problem: Problem) -> "Reference":
+        """The same model, with the inputs of the problem at other sizes. The caller holds the device."""
+        other = copy.copy(self)
+        other.problem, other.module = problem, load_problem(problem)
+        with blame_problem(problem, "fails in forward()"):
+            other._observe()
+            other._rows = other._rows_per_slice()
+        return other
 
     def draw(self, seed: int, variant: str | None = None) -> Inputs:
         """The problem's own inputs, or a variant that it declares."""

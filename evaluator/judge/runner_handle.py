@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 from torch.utils._pytree import tree_map_only
 
 from evaluator.device.base import Device
-from evaluator.device.shared_memory import SharedMemory, lay_out
+from evaluator.device.shared_memory import SharedMemory, Slot, lay_out
 from evaluator.errors import Failure
 from evaluator.judge.reference import CONSTRUCTION_SEED, Inputs, Reference, Weights, tensors_of
 from evaluator.judge.weights import pair
@@ -40,17 +40,24 @@ class Call:
 class Stage:
     """The arena, laid out for one problem. Weights pass through it one at a time, between calls."""
 
-    def __init__(self, reference: Reference, device: Device) -> None:
+    def __init__(
+        self, reference: Reference, device: Device, at_least: int = 0, arena: SharedMemory | None = None
+    ) -> None:
+        """Takes new shared memory of `at_least` bytes, unless given an `arena` that has `bytes_needed`."""
         self.reference, self.device = reference, device
-        outputs = [torch.empty(out.shape, dtype=getattr(torch, out.dtype), device="meta") for out in reference.outputs]
-        slots = lay_out(reference.inputs + [info(tensor) for tensor in outputs])
+        slots = _slots(reference)
         self.input_slots, output_slots = slots[: len(reference.inputs)], slots[len(reference.inputs) :]
         self._end = slots[-1].next_offset
-        size = max([self._end, *(lay_out([info(weight)])[0].next_offset for weight in reference.initial.values())])
-        self.arena = SharedMemory(device, device.share_memory(size), size)
-        self.contract = Contract(reference.structure, reference.outputs, output_slots, size)
+        size = max(at_least, self.bytes_needed(reference))
+        self.arena = arena or SharedMemory(device, device.share_memory(size), size)
+        self.contract = Contract(reference.structure, reference.outputs, output_slots, self.arena.size)
         self.inputs = [self.arena.view(slot) for slot in self.input_slots]
         self._outputs = [self.arena.view(slot) for slot in output_slots]
+
+    @staticmethod
+    def bytes_needed(reference: Reference) -> int:
+        weights = (lay_out([info(weight)])[0] for weight in reference.initial.values())
+        return max(slot.next_offset for slot in (_slots(reference)[-1], *weights))
 
     @property
     def results(self) -> list[torch.Tensor]:
@@ -83,6 +90,12 @@ class RunnerHandle:
     def tell(self, method: str, **arguments: Any) -> None:
         with self._running():
             self.worker.call(method, **arguments)
+
+    def move_to(self, stage: Stage) -> None:
+        """Go on with the same model at other sizes, in the same shared memory."""
+        if stage is not self._stage:
+            self._stage = stage
+            self.tell("expect", contract=stage.contract)
 
     def write(self, weights: Weights) -> None:
         for ours, theirs in self.pairs.items():
@@ -117,6 +130,11 @@ class RunnerHandle:
             yield
         finally:
             self.worker.pause()
+
+
+def _slots(reference: Reference) -> list[Slot]:
+    outputs = [torch.empty(out.shape, dtype=getattr(torch, out.dtype), device="meta") for out in reference.outputs]
+    return lay_out(reference.inputs + [info(tensor) for tensor in outputs])
 
 
 def _parse(answer_type: type[T], answer: Any) -> T:

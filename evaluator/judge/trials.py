@@ -1,5 +1,6 @@
 """The checks that a candidate must pass: which inputs, which weights, the truth, and how far from it is allowed."""
 
+import copy
 import math
 import secrets
 from collections.abc import Iterator
@@ -10,42 +11,20 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from evaluator.errors import ProblemError
-from evaluator.facts import Cost
 from evaluator.judge import variants, weights
 from evaluator.judge.cost import size_of
 from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights, tensors_of
 from evaluator.numerics.comparison import Size, Spread, errors, further_than, is_discrete, spread
 from evaluator.numerics.tensors import info
+from evaluator.numerics.tolerance import MOST_OFF, floor_of, limit_of, uses_tf32
 from evaluator.runner.loading import blame_problem
-from evaluator.settings import Settings
 
-NORM_FACTOR, LARGEST_FACTOR = 2, 4
-FP32_FLOOR, TF32_FLOOR = 1e-5, 2.0**-11
-MOST_OFF = 0.1  # a reference that is further than this from its own truth is no evidence
 _MOST_UNKNOWN = 1 / 3
 _SEEDS, _SEEDS_FOR_FEW_VALUES = 3, 8  # the error of a handful of values varies much more from seed to seed
 
 
 def new_seed() -> int:
     return secrets.randbits(63)
-
-
-def uses_tf32(cost: Cost, settings: Settings) -> bool:
-    return settings.tf32_convolutions and bool(
-        cost.convolution_flops or (settings.tf32_products and cost.product_flops)
-    )
-
-
-def floor_of(cost: Cost, settings: Settings) -> float:
-    """The error that is always allowed, as a share of the output's scale."""
-    # A sum of n terms in the worst honest order drifts by about sqrt(n) roundings.
-    drift = min(TF32_FLOOR, 2.0**-24 * math.sqrt(cost.longest_sum))
-    return TF32_FLOOR if uses_tf32(cost, settings) else max(FP32_FLOOR, drift)
-
-
-def limit_of(yardstick: Size, scale: Size, floor: float) -> Size:
-    limit = Size(NORM_FACTOR * yardstick.rms, LARGEST_FACTOR * yardstick.largest)
-    return limit | Size(floor * scale.rms, LARGEST_FACTOR / NORM_FACTOR * floor * scale.largest)
 
 
 @dataclass(frozen=True)
@@ -100,6 +79,13 @@ class Trials:
         # Changed biases can saturate a model's last activation, so one variant has the initial weights too.
         self._first_variant = Trial(self._variants[0].kind, changed_weights=False)
         self._other_mode = [Trial(other_mode=True)] if self._same_in_both_modes() else []
+
+    def resized(self, reference: Reference, room: int) -> "Trials":
+        """The same kinds of input and the same weights at other sizes. Nothing is worked out until it is asked for."""
+        other = copy.copy(self)
+        other._reference, other._room, other.floor = reference, room, floor_of(reference.cost, reference.settings)
+        other._kept, other._outlines, other._own_scales, other._dropped = {}, {}, {}, {}
+        return other
 
     @property
     def left_out(self) -> dict[str, str]:
