@@ -3,6 +3,7 @@
 from typing import Literal
 
 FailedStatus = Literal["incorrect", "rejected", "no_code", "compile_error", "crashed", "timeout"]
+NOT_LINUX = "fusewright judges kernels only on Linux. Use WSL2, a container or a virtual machine."
 
 
 class FusewrightError(Exception):

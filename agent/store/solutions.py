@@ -15,6 +15,7 @@ from agent.store.layout import FORMAT_VERSION, RECORD, damaged, folders_in, read
 from agent.store.records import Contest, Record
 from evaluator import Problem, UsageError
 from evaluator.limits import SOURCE_BYTES
+from evaluator.source.neighbours import standalone
 from evaluator.text import digest, read_text
 
 logger = logging.getLogger("fusewright")
@@ -87,7 +88,8 @@ class Solutions:
 
     def add(self, record: Record, source: str, problem: Problem, replacing: list[Solution]) -> Solution:
         """The folder's name comes from its content, so two workspaces merge by copying."""
-        contest = record.contest
+        source = standalone(source, problem.text)
+        contest, record = record.contest, record.model_copy(update={"source_sha256": digest(source)})
         name = f"{record.verdict.backend}-{contest.precision}-{contest.key}-{record.source_sha256[:8]}"
         folder = self.root / slug(contest.problem) / slug(contest.device) / name
         draft = temporary_beside(folder)

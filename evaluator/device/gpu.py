@@ -1,6 +1,8 @@
 """An NVIDIA GPU, through the driver bindings that CUDA builds of torch depend on."""
 
+import ctypes
 import os
+import stat
 import statistics
 from collections.abc import Callable
 from functools import cached_property
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 _PAGE = 2 * MIB
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_IPC_HANDLE_BYTES = 64
 _CONTEXT_EVENTS_SINCE = 12050
 _CYCLES_A_MILLISECOND = 1_900_000  # at a typical clock rate
 _LAUNCHES_TIMED = 6
@@ -49,6 +52,7 @@ class Gpu(Device):
         self._context_events = _checked(driver.cuDriverGetVersion()) >= _CONTEXT_EVENTS_SINCE
         self._start, self._done, self._end = (_checked(driver.cuEventCreate(0)) for _ in range(3))
         self._idle = torch.cuda._sleep
+        self._exported: dict[bytes, Any] = {}  # addresses by IPC handle
 
     def synchronize(self) -> None:
         _checked(driver.cuCtxSynchronize())
@@ -133,11 +137,45 @@ class Gpu(Device):
         try:
             handle = _checked(driver.cuMemCreate(_whole_pages(size), properties, 0))
             return int(_checked(driver.cuMemExportToShareableHandle(handle, _DESCRIPTOR, 0)))
-        except RuntimeError as error:
-            raise MachineError(f"Can't share {size // MIB} MiB of GPU memory between processes: {error}.") from None
+        except RuntimeError as refusal:
+            try:
+                return self._share_by_ipc_handle(_whole_pages(size))
+            except RuntimeError as error:
+                raise MachineError(
+                    f"Can't share {size // MIB} MiB of GPU memory between processes, as a file descriptor ({refusal}) "
+                    f"or as an IPC handle ({error}). Free some GPU memory, update the driver, or use --device cpu."
+                ) from None
+
+    def _share_by_ipc_handle(self, size: int) -> int:
+        """For drivers that export no file descriptors, as on WSL2. The descriptor is then a file with the handle."""
+        address = _checked(driver.cuMemAlloc(size))
+        handle = _checked(driver.cuIpcGetMemHandle(address))
+        content = ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
+        descriptor = super().share_memory(_IPC_HANDLE_BYTES)
+        os.pwrite(descriptor, content, 0)
+        self._exported[content] = address
+        return descriptor
 
     def map_memory(self, descriptor: int, size: int) -> Callable[[int, int], torch.Tensor]:
-        size = _whole_pages(size)
+        if stat.S_ISREG((status := os.fstat(descriptor)).st_mode) and status.st_size == _IPC_HANDLE_BYTES:
+            base = self._open_ipc_handle(os.pread(descriptor, _IPC_HANDLE_BYTES, 0))
+        else:
+            base = self._map_descriptor(descriptor, _whole_pages(size))
+
+        def window(offset: int, length: int) -> torch.Tensor:
+            interface = {"shape": (length,), "typestr": "|u1", "data": (int(base) + offset, False), "version": 2}
+            return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.name)
+
+        return window
+
+    def _open_ipc_handle(self, content: bytes) -> Any:
+        if content in self._exported:  # a process can't open its own handle
+            return self._exported[content]
+        handle = driver.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), content, _IPC_HANDLE_BYTES)
+        return _checked(driver.cuIpcOpenMemHandle(handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
+
+    def _map_descriptor(self, descriptor: int, size: int) -> Any:
         handle = _checked(driver.cuMemImportFromShareableHandle(os.dup(descriptor), _DESCRIPTOR))
         base = _checked(driver.cuMemAddressReserve(size, _PAGE, 0, 0))
         _checked(driver.cuMemMap(base, size, 0, handle, 0))
@@ -145,12 +183,7 @@ class Gpu(Device):
         access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         self._locate(access.location)
         _checked(driver.cuMemSetAccess(base, size, [access], 1))
-
-        def window(offset: int, length: int) -> torch.Tensor:
-            interface = {"shape": (length,), "typestr": "|u1", "data": (int(base) + offset, False), "version": 2}
-            return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.name)
-
-        return window
+        return base
 
     def _locate(self, location: Any) -> None:
         location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE

@@ -5,14 +5,15 @@ import os
 import platform
 import re
 import subprocess
+import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 from evaluator.errors import MachineError
 from evaluator.facts import Machine
+from evaluator.process import host
 from evaluator.process.sandbox import Grants, confine
 
 
@@ -27,11 +28,15 @@ def probe(device: str) -> Machine:
             name=cpu_name,
             architecture=torch.backends.cpu.get_cpu_capability(),
             cores=torch.get_num_threads(),
-            memory_bytes=psutil.virtual_memory().total,
+            memory_bytes=host.total_memory(),
             versions=versions,
             isolation=isolation,
         )
     index = int(device.partition(":")[2] or 0)
+    if torch.version.hip:
+        raise MachineError(
+            f"torch {torch.__version__} is a ROCm build, and fusewright supports only NVIDIA's GPUs. Use --device cpu."
+        )
     if not torch.version.cuda:
         fix = "Use --device cpu, or install a CUDA build."
         raise MachineError(f"No GPU for --device {device}: torch {torch.__version__} is a CPU build. {fix}")
@@ -39,8 +44,15 @@ def probe(device: str) -> Machine:
         raise MachineError(
             f"No GPU for --device {device}: torch sees {count}. Check `nvidia-smi`, or use --device cpu."
         )
-    properties = torch.cuda.get_device_properties(index)
     driver = _tool_version("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    try:
+        properties = torch.cuda.get_device_properties(index)
+    except RuntimeError as error:
+        raise MachineError(
+            f"CUDA does not start. torch is built for CUDA {torch.version.cuda}, and the driver's version is "
+            f"{driver or 'unknown'}. Update the driver, install a torch for an older CUDA, or use --device cpu.\n"
+            f"{str(error).strip()[:300]}"
+        ) from None
     return Machine(
         device=f"cuda:{index}",
         name=properties.name,
@@ -50,6 +62,11 @@ def probe(device: str) -> Machine:
         versions=versions | {"cuda": torch.version.cuda} | ({"driver": driver} if driver else {}),
         isolation=isolation,
     )
+
+
+def has_python_headers() -> bool:
+    """Triton's launchers, `load_inline` and torch.compile all include Python.h."""
+    return Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file()
 
 
 def _cpu_name() -> str:

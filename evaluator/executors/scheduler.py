@@ -1,6 +1,5 @@
 """Shares out one machine among concurrent evaluations: its cores for building, and its devices for judging."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,10 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from evaluator.errors import MachineError
 from evaluator.limits import GIB
+from evaluator.process import host
 from evaluator.process.worker import Worker
 
 _BUILD_MEMORY = 4 * GIB  # what nvcc needs for a source with torch's headers
@@ -41,7 +39,7 @@ class Scheduler:
         self._scheduler: dict[tuple[str, int], Lane] = {}
         self._building = 0
         self._closed = False
-        self._memory = psutil.virtual_memory().available
+        self._memory = host.available_memory()
 
     def close(self) -> None:
         with self._changed:
@@ -97,7 +95,7 @@ class Scheduler:
     @property
     def _width(self) -> int:
         judges = sum(lane.device != "cpu" for lane in self._scheduler.values())
-        return max(1, min(len(os.sched_getaffinity(0)) - _CORES_FOR_A_JUDGE * judges, self._memory // _BUILD_MEMORY))
+        return max(1, min(host.cores() - _CORES_FOR_A_JUDGE * judges, self._memory // _BUILD_MEMORY))
 
     def _wait_until(self, ready: Callable[[], object]) -> None:
         self._changed.wait_for(lambda: self._closed or ready())

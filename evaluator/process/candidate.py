@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,13 +15,29 @@ import psutil
 from evaluator import limits
 from evaluator.errors import FailedStatus, Failure, MachineError
 from evaluator.facts import Machine
+from evaluator.problem import Problem
+from evaluator.process import host
 from evaluator.process.access import FIND_PACKAGE
+from evaluator.process.pretrained import Pretrained, pretrained_in
 from evaluator.process.sandbox import Grants
 from evaluator.process.spawner import Spawner
 from evaluator.process.worker import Worker
 from evaluator.settings import Settings
+from evaluator.source.neighbours import preamble_of
 
-_IMPORT_SECONDS = 20  # for importing libraries, which is neither compiling nor the candidate's run
+_IMPORT_SECONDS = 20.0  # for importing libraries, which counts as building and not as the candidate's run
+
+
+@dataclass(frozen=True)
+class Provisions:
+    """What a candidate gets from its problem."""
+
+    preamble: str = ""  # makes the problem's own modules importable
+    pretrained: Pretrained = field(default_factory=Pretrained)
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Provisions":
+        return cls(preamble_of(problem.text), pretrained_in(problem.source, problem.folder))
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class Candidate:
     source: str
     build: Path
     headers: Path | None = None  # shared and read-only, for the fast build
+    provisions: Provisions = field(default_factory=Provisions)
 
 
 class CandidateWorker(Worker):
@@ -46,20 +63,22 @@ class CandidateWorker(Worker):
         self.on_compiling: Callable[[bool], None] | None = None
         self._settings, self._wrapped = settings, bool(wrapper)
         self._scratch = Path(tempfile.mkdtemp(prefix="fusewright-"))
-        self._memory_limit = (settings.memory_limit_gb or 0) * limits.GIB or psutil.virtual_memory().total * 0.75
+        self._memory_limit = (settings.memory_limit_gb or 0) * limits.GIB or host.total_memory() * 0.75
         self._imported = self._compiling = False
-        self._build_left, self.seconds_left = settings.build_timeout, settings.timeout + _IMPORT_SECONDS
+        self._build_left, self.seconds_left = settings.build_timeout, settings.timeout
+        self._import_left = _IMPORT_SECONDS
         try:
             if wrapper:
                 self._restart_under(wrapper)
             build, headers = candidate.build, candidate.headers
-            grants = Grants([*spawner.readable(), *filter(None, [headers])], [build, self._scratch], settings.on_gpu)
-            folders = {"build": build, "scratch": self._scratch}
+            readable = [*spawner.readable(), *filter(None, [headers]), *candidate.provisions.pretrained.readable]
+            grants = Grants(readable, [build, self._scratch], settings.on_gpu)
+            folders = {"build": build, "scratch": self._scratch, "provisions": candidate.provisions}
             self.run("evaluator.runner.setup:enter_sandbox", grants=grants, machine=machine, **folders)
             self.start("evaluator.runner.runner:CandidateRunner", settings=settings, build=build, headers=headers)
             self._imported = True
             self.call("load", source=candidate.source)
-            self.seconds_left = settings.timeout
+            self.seconds_left, self._import_left = settings.timeout, 0.0
         except BaseException:
             self.close()
             raise
@@ -111,11 +130,14 @@ class CandidateWorker(Worker):
 
     def _charge(self, compiling: bool) -> None:
         now = time.monotonic()
+        elapsed, self._since = now - self._since, now
         if compiling:
-            self._build_left -= now - self._since
+            self._build_left -= elapsed
         else:
-            self.seconds_left -= now - self._since
-        self._since = now
+            importing = max(0.0, min(elapsed, self._import_left, self._build_left))
+            self._import_left -= importing
+            self._build_left -= importing
+            self.seconds_left -= elapsed - importing
         if self._build_left < 0:
             raise Failure("timeout", f"The build took longer than {self._settings.build_timeout:g} s.")
         if self.seconds_left < 0:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from evaluator.facts import Isolation
 from evaluator.limits import FILE_BYTES
+from evaluator.process.renames import allow_renames_between_folders
 
 _NEW_USER, _NEW_NETWORK, _NEW_IPC = 0x10000000, 0x40000000, 0x08000000
 _SIGNAL_SCOPE_ABI = 6
@@ -49,6 +50,8 @@ def confine(grants: Grants) -> Isolation:
     namespaces = _enter_namespaces()
     _drop_capabilities()
     landlock = _restrict_files(grants)
+    if landlock == 1:
+        allow_renames_between_folders()
     seccomp = _restrict_calls(signals_scoped=landlock >= _SIGNAL_SCOPE_ABI)
     means = [name for name, used in [("landlock", landlock), ("seccomp", seccomp), ("namespaces", namespaces)] if used]
     return Isolation(level="full" if landlock and seccomp else "partial" if means else "none", means=means)
@@ -84,8 +87,9 @@ def _restrict_files(grants: Grants) -> int:
     devices = [Path("/dev", name) for name in ("null", "zero", "random", "urandom")]
     if grants.gpu:
         devices += [*Path("/dev").glob("nvidia*"), Path("/dev/dxg")]
-    # CUDA names its threads through /proc/self. A rule there lasts only while the kernel keeps the entry.
-    os.open("/proc/self", os.O_PATH)
+    # In /proc, where CUDA names its threads, and on 9p, a rule lasts only while the kernel keeps the folder's entry.
+    for folder in filter(os.path.isdir, [Path("/proc/self"), *grants.read, *grants.write]):
+        os.open(folder, os.O_PATH)
     try:
         rules = Landlock(strict=False)
         for paths, access in [([*grants.read, *system], read), ([*grants.write, *devices, Path("/proc/self")], write)]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakSet
 
-from evaluator.errors import MachineError
+from evaluator.errors import NOT_LINUX, MachineError
 from evaluator.process import access
 from evaluator.process.cache_root import cache_root
 
@@ -60,7 +60,7 @@ class Spawner:
 
     def _start(self) -> socket.socket:
         if sys.platform != "linux":
-            raise MachineError("fusewright judges kernels only on Linux. Use WSL, a container or a virtual machine.")
+            raise MachineError(NOT_LINUX)
         requests, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         boot = f"{access.FIND_PACKAGE}; from evaluator.process.server import main; main({far_end.fileno()})"
         with far_end:

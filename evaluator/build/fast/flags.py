@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from evaluator.source.static import parse
 
 _KNOWN = (
-    *("-O0", "-O1", "-O2", "-O3", "-Ofast", "-std=c++17", "-std=c++20", "-g", "-DNDEBUG"),
+    *("-O0", "-O1", "-O2", "-O3", "-Ofast", "-std=c++20", "-g", "-DNDEBUG"),
     *("-march=native", "-mtune=native", "-mfma", "-mf16c", "-mavx", "-mavx2", "-mavx512f"),
     *("-ffast-math", "-fno-math-errno", "-fno-trapping-math", "-funroll-loops", "-ftree-vectorize"),
     *("-fopenmp", "-fopenmp-simd", "-pthread", "-fPIC"),
