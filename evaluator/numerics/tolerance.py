@@ -9,7 +9,7 @@ ones.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -47,8 +47,8 @@ def limit_of(yardstick: Size, scale: Size, floor: float) -> Size:
 class Errors:
     """A result's errors as they are, and as shares of the local scale."""
 
-    overall: Spread = Spread()
-    local: Spread = Spread()
+    overall: Spread = field(default_factory=Spread)
+    local: Spread = field(default_factory=Spread)
 
     def __add__(self, other: "Errors") -> "Errors":
         return Errors(self.overall + other.overall, self.local + other.local)
@@ -58,8 +58,8 @@ class Errors:
 class Yardstick:
     """The worst errors that the reference has made. `a | b` is the worse of two."""
 
-    overall: Size = Size()
-    local: Size = Size()
+    overall: Size = field(default_factory=Size)
+    local: Size = field(default_factory=Size)
 
     def __or__(self, other: "Yardstick | Errors") -> "Yardstick":
         return Yardstick(self.overall | other.overall, self.local | other.local)
@@ -69,7 +69,7 @@ class Yardstick:
 class Scale:
     """The size of an output's values, overall and around each position. `a | b` is the larger of two everywhere."""
 
-    overall: Size = Size()
+    overall: Size = field(default_factory=Size)
     local: tuple[LocalScale, ...] = ()
 
     @classmethod
