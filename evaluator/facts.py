@@ -7,11 +7,15 @@ from pydantic import BaseModel
 
 
 class Isolation(BaseModel):
+    """How well the sandbox confines a candidate, and by which means."""
+
     level: Literal["full", "partial", "none"]
     means: list[str]
 
 
 class Machine(BaseModel):
+    """A device, and the tools beside it."""
+
     device: str  # as torch names it: "cpu" or "cuda:0"
     name: str
     architecture: str  # "sm_90", or the CPU's widest vector instructions
@@ -22,6 +26,8 @@ class Machine(BaseModel):
 
 
 class TensorInfo(BaseModel):
+    """A tensor's shape, layout and type, without its values."""
+
     shape: list[int]
     stride: list[int]
     dtype: str
@@ -45,6 +51,9 @@ class Cost(BaseModel):
     convolution_flops: int = 0
     product_flops: int = 0
     longest_sum: int = 1
+    read_bytes: int = 0  # the part of the inputs and weights that the operators read
+    written_bytes: int = 0  # of new tensors, by all operators together
+    has_half: bool = False  # some operator's result is fp16 or bf16
 
     @property
     def flops(self) -> int:
@@ -53,6 +62,21 @@ class Cost(BaseModel):
     @property
     def least_bytes(self) -> int:
         return self.input_bytes + self.weight_bytes + self.output_bytes
+
+    @property
+    def judging_bytes(self) -> int:
+        """The judge, the shared memory, the baselines and the candidate each hold their part at once."""
+        return 3 * (self.input_bytes + self.output_bytes) + 2 * self.peak_bytes + 7 * self.weight_bytes
+
+    @property
+    def cpu_seconds(self) -> float:
+        """One call on a small CPU. The rates are fixed, so that every machine chooses the same sizes."""
+        return self.flops / 60e9 + max(self.traffic_bytes, 2 * self.input_bytes) / 5e9
+
+    def scaled(self, factor: float) -> "Cost":
+        """A guess at the cost for inputs that are `factor` times as large."""
+        growing = ("input_bytes", "output_bytes", "traffic_bytes", "peak_bytes", "convolution_flops", "product_flops")
+        return self.model_copy(update={name: round(getattr(self, name) * factor) for name in growing})
 
 
 class Estimate(BaseModel):
@@ -71,8 +95,9 @@ class Description(BaseModel):
     weights: dict[str, TensorInfo]
     cost: Cost
     memory_floor_ms: float
-    compute_floor_ms: float
+    compute_floor_ms: float  # the convolutions and matmuls as written, on the device's fastest units
 
     @property
     def floor_ms(self) -> float:
-        return max(self.memory_floor_ms, self.compute_floor_ms)
+        """Algebra can remove arithmetic, so only the memory's floor is a bound."""
+        return self.memory_floor_ms

@@ -38,6 +38,8 @@ class TrialResult(BaseModel):
 
 
 class KernelTime(BaseModel):
+    """One kernel's part in a profiled call. `own` tells the candidate's kernels from a library's."""
+
     name: str
     ms: float
     own: bool
@@ -52,6 +54,18 @@ class SizeResult(BaseModel):
     own_kernels: bool  # false where it fell back to library calls
     timing: Timing | None = None
     baselines: dict[str, Timing] = {}
+    memchecked: bool = False
+
+
+class TuningResult(BaseModel):
+    """One combination of a candidate's tunable constants: its rough time, or why it failed.
+
+    A combination that was slower than an earlier one has not been checked.
+    """
+
+    values: dict[str, Any]
+    ms: float | None = None
+    error: str = ""
 
 
 class Verdict(BaseModel):
@@ -73,6 +87,7 @@ class Verdict(BaseModel):
     labels: dict[str, str] = {}
     flags: dict[str, str] = {}  # global torch flags that the candidate set
     tuned: dict[str, Any] = {}  # the values chosen for its tunable constants
+    tuning: list[TuningResult] = []  # every combination that was tried
     renamed: dict[str, str] = {}  # its names for the reference's weights, where they differ
     memcheck: str = "not run"
     fast_build: bool = False  # `load_inline` may have taken short cuts, so the stock build has yet to confirm this
@@ -90,6 +105,11 @@ class Verdict(BaseModel):
     @property
     def verified(self) -> bool:
         return self.status == "verified"
+
+    @property
+    def fallbacks(self) -> list[SizeResult]:
+        """The sampled sizes at which none of the candidate's own kernels did the work."""
+        return [size for size in self.sizes if not size.own_kernels]
 
     @property
     def time_ms(self) -> float | None:

@@ -40,6 +40,7 @@ class Device:
         self.name = name
         self._cores = os.sched_getaffinity(0)
         self._filler: torch.Tensor | None = None
+        self._holding: Claim = "none"
 
     def synchronize(self) -> None:
         """Wait for all of this process's work on the device."""
@@ -90,12 +91,22 @@ class Device:
 
     @contextmanager
     def hold(self, claim: Claim) -> Iterator[None]:
-        self.claim(claim)
+        """Keep a claim for a block, and then go back to the one before."""
+        before, self._holding = self._holding, claim
         try:
+            self.claim(claim)
             yield
             self.synchronize()
         finally:
+            self._holding = before
+            self.claim(before)
+
+    def give_way(self) -> None:
+        """Between two pieces of shared work, let those go first who are waiting to time something."""
+        if self._holding == "shared":
+            self.synchronize()
             self.claim("none")
+            self.claim("shared")
 
     def share_memory(self, size: int) -> int:
         """A file descriptor for `size` bytes of this device's memory."""
@@ -110,7 +121,12 @@ class Device:
         memory = mmap.mmap(descriptor, size)
         return lambda offset, length: torch.frombuffer(memory, dtype=torch.uint8, count=length, offset=offset)
 
-    def _flush_bytes(self) -> int:
+    def cache_bytes(self) -> int:
+        """The size of the last level of cache."""
+        if self.name != "cpu":
+            return torch.cuda.get_device_properties(self.name).L2_cache_size
         sizes = (path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
-        largest = max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=32 * MIB)
-        return min(2 * largest, 128 * MIB)
+        return max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=32 * MIB)
+
+    def _flush_bytes(self) -> int:
+        return min(2 * self.cache_bytes(), 128 * MIB)

@@ -20,7 +20,7 @@ from evaluator.source.static import backend_of
 
 logger = logging.getLogger("fusewright")
 
-_REHEARSAL_SECONDS = 15
+_PRECOMPILE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -28,19 +28,21 @@ class Precompile:
     """Triton compiles inside the first call. A call on made-up inputs, in a process of its own, fills its cache."""
 
     device: str
-    gpu: str  # whose turns it takes
+    gpu: str  # the identity of the GPU, for its lock
     script: str  # the constructor's arguments and the inputs' shapes, which only a worker can read
     at_once: int  # as many as fit into the GPU's spare memory
 
 
 class Builder:
-    def __init__(self, spawner: Spawner, lanes: Scheduler, run_job: Callable[..., Any]) -> None:
-        self._spawner, self._scheduler, self._run_job = spawner, lanes, run_job
+    """Compiles candidates in sandboxed workers, as many at a time as the scheduler allows."""
+
+    def __init__(self, spawner: Spawner, scheduler: Scheduler, run_job: Callable[..., Any]) -> None:
+        self._spawner, self._scheduler, self._run_job = spawner, scheduler, run_job
         self._warned = False
 
     @contextmanager
     def build(
-        self, source: str, settings: Settings, machine: Machine, stock: bool, rehearsal: Precompile | None
+        self, source: str, settings: Settings, machine: Machine, stock: bool, precompile: Precompile | None
     ) -> Iterator[tuple[Candidate, Callable[[], None]]]:
         """Hold the built candidate. The function marks its folder as fit for another use."""
         inline, backend = applies_to(source), backend_of(source)
@@ -52,10 +54,10 @@ class Builder:
             if not cached and (inline or backend in ("cuda", "cpp")):  # these compile at import
                 with self._scheduler.building():
                     CandidateWorker(self._spawner, candidate, settings.on_one_device(), machine).close()
-            elif not cached and backend == "triton" and rehearsal:
+            elif not cached and backend == "triton" and precompile:
                 # Made-up inputs prove nothing, so the judge finds any fault again.
-                with self._scheduler.building(rehearsal.at_once), suppress(Failure):
-                    self._rehearse(candidate, settings, machine, rehearsal)
+                with self._scheduler.building(precompile.at_once), suppress(Failure):
+                    self._precompile(candidate, settings, machine, precompile)
             yield candidate, build.mark_sound
 
     def _hold_headers(self, source: str, machine: Machine, held: ExitStack) -> Path | None:
@@ -72,12 +74,12 @@ class Builder:
         with self._scheduler.building():
             self._run_job(entry, **arguments)
 
-    def _rehearse(self, candidate: Candidate, settings: Settings, machine: Machine, rehearsal: Precompile) -> None:
-        brief = settings.model_copy(update={"device": rehearsal.device, "timeout": _REHEARSAL_SECONDS})
+    def _precompile(self, candidate: Candidate, settings: Settings, machine: Machine, precompile: Precompile) -> None:
+        brief = settings.model_copy(update={"device": precompile.device, "timeout": _PRECOMPILE_SECONDS})
         with (
-            closing(GpuLock(rehearsal.gpu)) as turns,
+            closing(GpuLock(precompile.gpu)) as lock,
             CandidateWorker(self._spawner, candidate, brief, machine) as worker,
         ):
-            turns.claim("shared")
-            worker.on_compiling = lambda compiling: turns.claim("none" if compiling else "shared")
-            worker.call("rehearse", script=rehearsal.script)
+            lock.claim("shared")
+            worker.on_compiling = lambda compiling: lock.claim("none" if compiling else "shared")
+            worker.call("precompile", script=precompile.script)

@@ -1,10 +1,9 @@
 """Evaluation on this machine. All problem and candidate code runs in worker processes."""
 
 import logging
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,19 @@ from evaluator.errors import Failure, MachineError, UsageError
 from evaluator.executors.builder import Builder, Precompile
 from evaluator.executors.redact_values import without_values
 from evaluator.executors.scheduler import Scheduler
+from evaluator.executors.sweep import fastest, sweep
 from evaluator.executors.venue import Venue
 from evaluator.facts import Description, Machine
 from evaluator.problem import Problem
-from evaluator.process.background import in_background
+from evaluator.process.candidate import Candidate
+from evaluator.process.progress import Progress, ReportingWorker
 from evaluator.process.spawner import Spawner
 from evaluator.process.worker import Worker
 from evaluator.settings import Settings
 from evaluator.source import tunables
 from evaluator.source.static import backend_of, check_source
 from evaluator.text import normalise
-from evaluator.verdict import Verdict
+from evaluator.verdict import TuningResult, Verdict
 
 logger = logging.getLogger("fusewright")
 
@@ -45,6 +46,7 @@ class Evaluator(Venue):
         self._briefings: dict[Case, tuple[Description, Precompile | None]] = {}
         self._probing, self._briefing = threading.RLock(), threading.Lock()
         self._in_flight: set[object] = set()
+        self._progress = Progress()
         self._warned = False
 
     def close(self) -> None:
@@ -79,11 +81,13 @@ class Evaluator(Venue):
         self.describe(problem, settings)  # a broken problem is reported before anything is built
         try:
             check_source(source)
-            tuned = self._tune(problem, source, settings, stock_build)
-            answer = self._hand_over(problem, tunables.fixed(source, tuned), settings, stock_build, "judge", _finished)
-            verdict = Verdict.model_validate(answer | {"tuned": tuned})
+            tuning = self._tune(problem, source, settings, stock_build)
+            tuned = tunables.fixed(source, fastest(tuning))
+            answer = self._hand_over(problem, tuned, settings, stock_build, _asking("judge"), _finished)
+            verdict = Verdict.model_validate(answer | {"tuned": fastest(tuning), "tuning": tuning})
         except Failure as failure:
             verdict = Verdict.failed(failure)
+        self._progress.result_shown()
         self._scheduler.check_open()  # closing kills candidates, through no fault of theirs
         verdict = self._explain(verdict.model_copy(update={"backend": backend_of(source)}), settings)
         return without_values(verdict) if settings.hide_values else verdict
@@ -93,7 +97,7 @@ class Evaluator(Venue):
             return verdict
         stock = not verdict.fast_build
         try:
-            answer = self._hand_over(problem, source, settings, stock, "memcheck", _finished, verdict=verdict)
+            answer = self._hand_over(problem, source, settings, stock, _asking("memcheck", verdict=verdict), _finished)
             verdict = Verdict.model_validate(answer)
         except Failure as failure:
             verdict = Verdict.failed(failure)
@@ -103,7 +107,7 @@ class Evaluator(Venue):
         if not self._has_tool("ncu", settings):
             return {}
         try:
-            return self._hand_over(problem, source, settings, False, "counters", lambda _: True)
+            return self._hand_over(problem, source, settings, False, _asking("counters"), lambda _: True)
         except Failure:
             return {}
 
@@ -119,24 +123,25 @@ class Evaluator(Venue):
         with self._briefing:
             if case not in self._briefings:
                 with self._judge(problem, settings) as judge:
-                    description, rehearsal = judge.call("describe"), judge.call("rehearsal")
-                self._briefings[case] = Description.model_validate(description), rehearsal and Precompile(**rehearsal)
+                    description, fields = judge.call("describe"), judge.call("precompilation")
+                self._briefings[case] = Description.model_validate(description), fields and Precompile(**fields)
                 if len(self._briefings) > _CASES_REMEMBERED:
                     del self._briefings[next(iter(self._briefings))]
             return self._briefings[case]
 
-    def _tune(self, problem: Problem, source: str, settings: Settings, stock: bool) -> dict[str, Any]:
-        """The fastest choice of the candidate's tunable constants. If none works, the first, to show why."""
+    def _tune(self, problem: Problem, source: str, settings: Settings, stock: bool) -> list[TuningResult]:
+        def rough_time(tuned: str, to_beat: Callable[[], float]) -> Any:
+            def ask(judge: Worker, candidate: Candidate) -> Any:
+                return judge.call("rough_time", candidate=candidate, to_beat=to_beat())
 
-        def time_of(choice: dict[str, Any]) -> float:
-            try:
-                tuned = tunables.fixed(source, choice)
-                return self._hand_over(problem, tuned, settings, stock, "rough_time", bool) or math.inf
-            except Failure:
-                return math.inf
+            return self._hand_over(
+                problem, tuned, settings, stock, ask, lambda answer: not isinstance(answer, str), True
+            )
 
-        timings = [(in_background(time_of, choice), choice) for choice in tunables.choices(source)]
-        return min(timings, key=lambda pair: pair[0].result())[1] if timings else {}
+        results = sweep(source, rough_time)
+        if settings.hide_values:  # an error may quote values, so only its status is kept
+            return [result.model_copy(update={"error": result.error.partition(":")[0]}) for result in results]
+        return results
 
     def _hand_over(
         self,
@@ -144,20 +149,22 @@ class Evaluator(Venue):
         source: str,
         settings: Settings,
         stock: bool,
-        method: str,
+        ask: Callable[[Worker, Candidate], Any],
         is_sound: Callable[[Any], bool],
-        **more: Any,
+        one_of_many: bool = False,
     ) -> Any:
         """Build, then ask a judge. `is_sound` tells from the answer whether the build can be used again."""
         settings, ticket = self.resolve(settings), object()
-        machine, rehearsal = self.machine(settings.device), self._brief(problem, settings)[1]
+        machine, precompile = self.machine(settings.device), self._brief(problem, settings)[1]
         self._in_flight.add(ticket)
         try:
-            # With a judge free, a rehearsal would only put the verdict off.
-            queued = len(self._in_flight) > len(settings.devices)
-            building = self._builder.build(source, settings, machine, stock, rehearsal if queued else None)
-            with building as (candidate, mark_sound), self._judge(problem, settings) as judge:
-                answer = judge.call(method, candidate=candidate, **more)
+            # With a judge free, compiling in another process first would only put the verdict off.
+            queued = one_of_many or len(self._in_flight) > len(settings.devices)
+            with ExitStack() as held:
+                held.enter_context(self._progress.step(f"building a candidate for {problem.name}"))
+                building = self._builder.build(source, settings, machine, stock, precompile if queued else None)
+                candidate, mark_sound = held.enter_context(building)
+                answer = ask(held.enter_context(self._judge(problem, settings)), candidate)
                 if is_sound(answer):
                     mark_sound()
             return answer
@@ -167,11 +174,11 @@ class Evaluator(Venue):
     @contextmanager
     def _judge(self, problem: Problem, settings: Settings) -> Iterator[Worker]:
         case = _case(problem, settings)
-        with self._scheduler.judging(settings.devices, case) as lane:
+        with self._scheduler.judging(settings.devices, case) as lane, self._progress.step(f"judging {problem.name}"):
             try:
                 if lane.judge is None or lane.case != case:
                     lane.dismiss()
-                    lane.judge, lane.case = Worker(self._spawner, may_spawn=True), case
+                    lane.judge, lane.case = ReportingWorker(self._spawner, self._progress), case
                     here = {"settings": settings.on(lane.device), "machine": self.machine(lane.device)}
                     lane.judge.start("evaluator.judge.judge:Judge", problem=problem, **here)
                 yield lane.judge
@@ -204,6 +211,10 @@ class Evaluator(Venue):
 
 def _case(problem: Problem, settings: Settings) -> Case:
     return problem.digest, problem.folder, settings
+
+
+def _asking(method: str, **arguments: Any) -> Callable[[Worker, Candidate], Any]:
+    return lambda judge, candidate: judge.call(method, candidate=candidate, **arguments)
 
 
 def _finished(verdict: Any) -> bool:

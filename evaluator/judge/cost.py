@@ -1,5 +1,6 @@
 """Counts a reference's work, on real tensors or on tensors that take no memory."""
 
+import itertools
 import math
 from typing import Any
 
@@ -19,6 +20,7 @@ from evaluator.settings import Settings
 _SUMMING = ("sum", "mean", "var", "std", "norm", "loss", "dot", "avg_pool", "mv")
 _SUMMING_ALONG = ("cumsum", "cumprod", "logcumsumexp", "_softmax", "_log_softmax")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm")
+_GATHERING = ("embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather", "take")
 
 
 def size_of(value: Any) -> int:
@@ -30,9 +32,13 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 class Meter(TorchDispatchMode):
+    """Adds the work of every operator that runs under it to `cost`."""
+
     def __init__(self, cost: Cost) -> None:
         super().__init__()
         self.cost = cost
+        self._made: set[int] = set()  # the storages that operators have made; any other is an input's or a weight's
+        self._read: dict[int, dict[int, int]] = {}  # for each of those, the bytes read from each offset
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -44,6 +50,8 @@ class Meter(TorchDispatchMode):
         cost.traffic_bytes += moved
         cost.peak_bytes = max(cost.peak_bytes, moved)
         cost.longest_sum = max(cost.longest_sum, _sum_length(name, args, result))
+        cost.has_half |= any(tensor.dtype in policy.HALF_TYPES.values() for tensor in _tensors(result))
+        self._count_reads(func, args, result)
         if name == "convolution":
             cost.convolution_flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
         elif name == "_cudnn_rnn":  # cuDNN's TF32 setting covers it; each weight is used once a token
@@ -53,6 +61,44 @@ class Meter(TorchDispatchMode):
         elif name in _PRODUCTS:
             cost.product_flops += 2 * _tensors(args)[-2].numel() * result.shape[-1]
         return result
+
+    def _count_reads(self, func: Any, args: Any, result: Any) -> None:
+        name = func.overloadpacket.__name__
+        operands = _tensors(args[1:] if func._schema.is_mutable else args)
+        if name.endswith("_like") or name.startswith("new_"):
+            operands = []
+        for position, tensor in enumerate(operands):
+            storage = tensor.untyped_storage()
+            if storage._cdata not in self._made:
+                parts, offset = self._read.setdefault(storage._cdata, {}), int(tensor.storage_offset())
+                before = min(sum(parts.values()), storage.nbytes())
+                read = _bytes_read(name, args, result) if position == 0 else _distinct_bytes(tensor)
+                parts[offset] = max(parts.get(offset, 0), read)
+                self.cost.read_bytes += min(sum(parts.values()), storage.nbytes()) - before
+        if not func._schema.is_mutable:
+            self._made.update(tensor.untyped_storage()._cdata for tensor in _tensors(result))
+            self.cost.written_bytes += size_of(result)
+
+
+def _distinct_bytes(tensor: torch.Tensor) -> int:
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return min(tensor.nbytes, math.prod(sizes) * tensor.itemsize)
+
+
+def _bytes_read(name: str, args: Any, result: Any) -> int:
+    """Of an operator's first tensor. A lookup reads only the rows that it names, and a wide stride skips pixels."""
+    source, *others = _tensors(args)
+    whole = _distinct_bytes(source)
+    if name in _GATHERING and others:
+        indices = others[0]
+        picked = indices.numel() if indices.is_meta else indices.unique().numel()
+        if "embedding" in name:
+            return min(whole, picked * source.shape[-1] * source.itemsize)
+        return min(whole, size_of(result) * picked // max(1, indices.numel()))
+    if name == "convolution" and not args[6]:
+        windows = zip(args[1].shape[2:], itertools.cycle(args[3]))
+        return int(whole * math.prod(min(1, window / stride) for window, stride in windows))
+    return whole
 
 
 def _sum_length(name: str, args: Any, result: Any) -> int:

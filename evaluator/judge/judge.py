@@ -1,8 +1,10 @@
 """Judges candidates for one problem under one set of settings."""
 
 import base64
+import math
 import socket
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from pydantic import FiniteFloat
 from torch.utils._pytree import tree_leaves
 
 from evaluator.device import policy
@@ -18,38 +21,47 @@ from evaluator.device.selection import open_device
 from evaluator.errors import Failure, FusewrightError, ProblemError
 from evaluator.facts import Description, Machine, TensorInfo
 from evaluator.judge import tools
+from evaluator.judge.axis_checks import stated_size
+from evaluator.judge.baselines import KERNELS_LISTED, Baselines
 from evaluator.judge.checks import StrictChecks, verify_as_kernelbench
 from evaluator.judge.cost import estimate
 from evaluator.judge.rates import floors
 from evaluator.judge.reference import Inputs, Reference
 from evaluator.judge.runner_handle import RunnerHandle, Stage
-from evaluator.judge.timing import Race, Stopwatch
+from evaluator.judge.size_range import SizeRange
+from evaluator.judge.sizes import SizeSweep, fallback_label, own_share
+from evaluator.judge.timing import Stopwatch, Timings
 from evaluator.judge.trials import Trial, Trials, new_seed
 from evaluator.limits import GIB, LOG_BYTES, MESSAGE_BYTES
 from evaluator.numerics.tensors import info
 from evaluator.problem import Problem
 from evaluator.process.candidate import Candidate, CandidateWorker
+from evaluator.process.progress import report_progress
 from evaluator.process.spawner import Spawner
-from evaluator.process.worker import Worker
 from evaluator.runner.messages import WeightInfo
 from evaluator.settings import Settings
 from evaluator.verdict import KernelTime, Verdict
 
-_KERNELS_LISTED = 8
-_ROUGH_CALLS = 9
+_ROUGH_CALLS, _CALLS_TO_LOSE, _LOSING_FACTOR = 9, 3, 1.1
+_UNFROZEN_CALLS = 5
+_SECONDS_FOR_QUIET = 3
 _DISTURBED = {"gpu_in_use": "another program was using the GPU, so the times may be wrong"}
+
+_Step = Callable[[RunnerHandle], None]
 
 
 class Judge:
+    """Lives in a trusted worker, and holds the reference, its truth and the baselines for every candidate."""
+
     def __init__(
         self, requests: int, private: list[Path], problem: Problem, settings: Settings, machine: Machine
     ) -> None:
         self._spawner = Spawner(private, socket.socket(fileno=requests))
         self._problem, self._settings, self._machine = problem, settings, machine
         self._device = open_device(settings.device)
-        self._lost_baselines: dict[str, str] = {}
         policy.apply_policy(settings)
         self._spare_memory = self._check_memory()
+        self._stated_size = stated_size(problem)
         self._reference = Reference(problem, settings, self._device)
         if not self._reference.repeats:
             raise ProblemError(
@@ -60,13 +72,15 @@ class Judge:
     def describe(self) -> Description:
         return self._description
 
-    def rehearsal(self) -> dict[str, Any] | None:
-        """The fields of a `Precompile`. Rehearsals get a third of the spare memory, lest a judged candidate run out."""
+    def precompilation(self) -> dict[str, Any] | None:
+        """The fields of a `Precompile`. They get a third of the spare memory, so that a judged candidate has room."""
         if not self._settings.on_gpu:
             return None
         reference, cost = self._reference, self._reference.cost
         at_once = self._spare_memory // 3 // (GIB + cost.least_bytes + 2 * cost.peak_bytes)
-        script = base64.b64encode(cloudpickle.dumps((reference.init_arguments, reference.example))).decode()
+        ragged = self._range and self._range.reference_at(self._range.fixed.ragged)
+        examples = [reference.example, ragged.example] if ragged else [reference.example]
+        script = base64.b64encode(cloudpickle.dumps((reference.init_arguments, examples))).decode()
         fields = {"device": self._device.name, "gpu": self._device.identity, "script": script, "at_once": at_once}
         return fields if at_once and len(script) < MESSAGE_BYTES // 2 else None
 
@@ -83,46 +97,72 @@ class Judge:
         finally:
             self._device.release_memory()
 
-    def rough_time(self, candidate: Candidate) -> float | None:
-        """For choosing among tunings: a few calls after one check. None if the candidate fails."""
+    def rough_time(self, candidate: Candidate, to_beat: float = math.inf) -> float | str:
+        """For choosing among tunable constants: the median of a few calls, or why the candidate failed.
+
+        One that is clearly slower than `to_beat` will not be chosen, so it gets fewer calls and no check.
+        """
         try:
             with CandidateWorker(self._spawner, candidate, self._settings, self._machine) as worker:
                 with self._sharing_device(worker):
-                    contender, inputs = RunnerHandle(worker, self._stage), self._reference.draw(new_seed())
-                    contender.call(inputs, 0)
-                    if self._settings.protocol == "strict":
-                        self._checks.verify_briefly(contender)
+                    runner, inputs = RunnerHandle(worker, self._stage), self._reference.draw(new_seed())
+                    runner.call(inputs, 0)
+                report_progress("timing the tunable combinations")
+                times: list[float] = []
                 with self._device.hold("exclusive"):
-                    return statistics.median(contender.call(inputs, 0).report.milliseconds for _ in range(_ROUGH_CALLS))
-        except Failure:
-            return None
+                    while len(times) < _ROUGH_CALLS:
+                        times.append(runner.call(inputs, 0).report.milliseconds)
+                        if len(times) == _CALLS_TO_LOSE and min(times) > _LOSING_FACTOR * to_beat:
+                            break
+                if self._settings.protocol == "strict" and statistics.median(times) <= to_beat:
+                    with self._sharing_device(worker):
+                        self._checks.verify_briefly(runner)
+                        if sweep := self._sweep(runner):
+                            sweep.verify_ragged()
+                return statistics.median(times)
+        except Failure as failure:
+            return f"{failure.status}: {failure.reason}"
 
     def memcheck(self, candidate: Candidate, verdict: Verdict) -> Verdict:
-        log, trouble = self._under_tool(tools.MEMCHECK, candidate, lambda _: None)
+        """The tool slows a kernel a hundredfold, so a problem with axes is checked at small sizes."""
+        sizes = self._range.for_memcheck(verdict.sizes) if self._range else []
+
+        def call(runner: RunnerHandle) -> None:
+            stages = (self._range.stage_at(values, self._stage) for values in sizes if self._range)
+            for stage in stages if sizes else [self._stage]:
+                runner.move_to(stage)
+                runner.call(stage.reference.draw(new_seed()), new_seed())
+
+        report_progress("running compute-sanitizer")
+        log, trouble = self._under_tool(tools.MEMCHECK, candidate, call, lambda _: None)
         if found := tools.bad_access(log):
             return Verdict.failed(Failure("crashed", f"compute-sanitizer found a bad memory access:\n{found}"))
-        return verdict.model_copy(update={"memcheck": f"could not run: {trouble}" if trouble else "passed"})
+        if trouble:
+            return verdict.model_copy(update={"memcheck": f"could not run: {trouble}"})
+        marked = [size.model_copy(update={"memchecked": size.values in sizes}) for size in verdict.sizes]
+        return verdict.model_copy(update={"memcheck": "passed", "sizes": marked})
 
     def counters(self, candidate: Candidate) -> dict[str, dict[str, float]]:
-        def count(contender: RunnerHandle) -> None:
+        def warm_up(runner: RunnerHandle) -> None:
+            runner.call(self._reference.draw(new_seed()), new_seed())
+
+        def count(runner: RunnerHandle) -> None:
             with self._device.hold("exclusive"):
-                contender.tell("call_for_profiler", inputs=self._fresh_slots(), seed=0)
-            contender.worker.finish()
+                runner.tell("call_for_profiler", inputs=self._fresh_slots(), seed=0)
+            runner.worker.finish()
 
-        return tools.counters(self._under_tool(tools.NSIGHT_COMPUTE, candidate, count)[0])
+        report_progress("running Nsight Compute")
+        return tools.counters(self._under_tool(tools.NSIGHT_COMPUTE, candidate, warm_up, count)[0])
 
-    def _under_tool(
-        self, tool: list[str], candidate: Candidate, then: Callable[[RunnerHandle], None]
-    ) -> tuple[str, str]:
-        """Call a verified candidate once. Returns the log, and any trouble, for which the tool may be to blame."""
+    def _under_tool(self, tool: list[str], candidate: Candidate, call: _Step, then: _Step) -> tuple[str, str]:
+        """Run a verified candidate. Returns the log, and any trouble, for which the tool may be to blame."""
         log = ""
         try:
             with CandidateWorker(self._spawner, candidate, self._settings, self._machine, tool) as worker:
                 try:
-                    contender = RunnerHandle(worker, self._stage)
                     with self._sharing_device(worker):
-                        contender.call(self._reference.draw(new_seed()), new_seed())
-                    then(contender)
+                        call(runner := RunnerHandle(worker, self._stage))
+                    then(runner)
                 finally:
                     log = worker.log_tail(LOG_BYTES)
         except (Failure, FusewrightError) as error:
@@ -141,9 +181,8 @@ class Judge:
     @cached_property
     def _description(self) -> Description:
         reference = self._reference
-        with self._device.hold("exclusive"):
-            memory_floor, compute_floor = floors(reference.cost, self._device, self._settings)
-            self._device.release_memory()
+        memory_floor, compute_floor = floors(reference.cost, self._device, self._settings)
+        self._device.release_memory()
         return Description(
             init_arguments=[str(info(a)) if isinstance(a, torch.Tensor) else repr(a) for a in reference.init_arguments],
             inputs=[leaf if isinstance(leaf, TensorInfo) else repr(leaf) for leaf in tree_leaves(reference.example)],
@@ -156,7 +195,14 @@ class Judge:
 
     @cached_property
     def _stage(self) -> Stage:
-        return Stage(self._reference, self._device)
+        return Stage(self._reference, self._device, self._range.arena_bytes if self._range else 0)
+
+    @cached_property
+    def _range(self) -> SizeRange | None:
+        """KernelBench's protocol knows only one size."""
+        if not self._stated_size or self._settings.protocol != "strict":
+            return None
+        return SizeRange(self._reference, self._stated_size, self._device, self._spare_memory)
 
     @cached_property
     def _checks(self) -> StrictChecks:
@@ -164,77 +210,91 @@ class Judge:
         return StrictChecks(self._stage, Trials(self._reference, room))
 
     @cached_property
-    def _baselines(self) -> RunnerHandle:
-        worker = Worker(self._spawner)
-        worker.start("evaluator.runner.runner:BaselineRunner", settings=self._settings, problem=self._problem)
-        baselines = RunnerHandle(worker, self._stage)
-        for name in dict.fromkeys(self._settings.baselines):
-            if name != "eager":
-                try:
-                    baselines.tell("add_compiled", name=name, inputs=self._fresh_slots())
-                except FusewrightError as error:
-                    lines = [line for line in str(error).splitlines() if "Error" in line or "Compiler" in line]
-                    self._lost_baselines[name] = f"torch.compile failed: {(lines or [str(error)])[-1][:300]}"
-        return baselines
+    def _baselines(self) -> Baselines:
+        return Baselines(self._spawner, self._stage)
 
-    @property
-    def _baseline_names(self) -> list[str]:
-        return [
-            name for name in dict.fromkeys(("eager", *self._settings.baselines)) if name not in self._lost_baselines
-        ]
-
-    @cached_property
-    def _baseline_kernels(self) -> dict[str, list[KernelTime]]:
-        kernels = {
-            name: self._profile(self._baselines, variant=name)[:_KERNELS_LISTED] for name in self._baseline_names
-        }
-        self._baselines.tell("release_memory")
-        return kernels
+    def _sweep(self, candidate: RunnerHandle) -> SizeSweep | None:
+        return SizeSweep(candidate, self._range, self._stage, self._checks) if self._range else None
 
     def _judge(self, worker: CandidateWorker) -> Verdict:
         strict, device = self._settings.protocol == "strict", self._device
+        report_progress("checking the candidate")
         with self._sharing_device(worker):
             candidate = RunnerHandle(worker, self._stage)
             results = self._checks.verify(candidate) if strict else verify_as_kernelbench(self._stage, candidate)
-        for contender in (self._baselines, candidate):  # the first use compiles the baselines
-            contender.write(self._checks.trials.changed if strict else {})
-        with device.hold("exclusive"):
-            disturbed = device.is_in_use()
-            race = self._race(candidate, worker)
-            disturbed = disturbed or device.is_in_use()
+            if sweep := self._sweep(candidate):
+                sweep.verify()
+        baselines = self._baselines  # compiled only once a candidate is right
         with device.hold("shared"):
-            labels = self._labels(candidate, race) | (_DISTURBED if disturbed else {})
+            for runner in (baselines.runner, candidate):
+                runner.write(self._checks.trials.changed if strict else {})
+            if sweep:
+                sweep.warm_up(baselines.runner)
+        report_progress("timing the candidate")
+        with device.hold("exclusive"):
+            timings, quiet = self._time_undisturbed(candidate, worker)
+            unfrozen_ms = self._unfrozen_time(candidate, timings)
+            if sweep:
+                sweep.time(baselines.runner, lambda: worker.seconds_left)
+        with device.hold("shared"):
+            labels = self._labels(candidate, timings) | ({} if quiet else _DISTURBED)
             flags = candidate.ask("changed_flags", dict[str, str])
-            kernels, baseline_kernels = self._profile(candidate), self._baseline_kernels
+            kernels = candidate.ask("profile", list[KernelTime], inputs=self._fresh_slots(), seed=0)
+            sizes, baseline_kernels = sweep.results(timings, kernels) if sweep else [], baselines.kernels
             if strict:  # last, because the fences can leave torch.compile and CUDA graphs in another state
                 candidate.tell("check_bounds", inputs=self._fresh_slots(), seed=0)
-        total = sum(kernel.ms for kernel in kernels)
+            if sweep:
+                sweep.check_bounds()
+        left_out = (self._checks.trials.left_out if strict else {}) | (sweep.left_out if sweep else {})
         return Verdict(
             status="verified",
-            timing=race.candidate,
-            baselines=race.baselines,
-            clock_resolution_ms=race.clock_resolution_ms,
-            own_kernel_share=sum(kernel.ms for kernel in kernels if kernel.own) / total if total else None,
-            kernels=kernels[:_KERNELS_LISTED],
+            timing=timings.candidate,
+            baselines=timings.baselines,
+            clock_resolution_ms=timings.clock_resolution_ms,
+            own_kernel_share=own_share(kernels) if any(kernel.ms for kernel in kernels) else None,
+            kernels=kernels[:KERNELS_LISTED],
             baseline_kernels=baseline_kernels,
             trials=results,
-            left_out=(self._checks.trials.left_out if strict else {}) | self._lost_baselines,
-            labels=labels,
+            sizes=sizes,
+            unfrozen_ms=unfrozen_ms,
+            left_out=left_out | baselines.lost,
+            labels=labels | fallback_label(sizes),
             flags=flags,
             renamed={ours: theirs for ours, theirs in candidate.pairs.items() if ours != theirs},
         )
 
-    def _race(self, candidate: RunnerHandle, worker: CandidateWorker) -> Race:
-        names = self._baseline_names
+    def _time_undisturbed(self, candidate: RunnerHandle, worker: CandidateWorker) -> tuple[Timings, bool]:
+        """The times, and whether the GPU was left alone while they were taken.
+
+        Fusewright's own processes use the GPU without a claim while they start and end. That is soon over, since
+        they then wait for the lock, whereas another program goes on.
+        """
+        for _ in range(2):
+            deadline = time.monotonic() + _SECONDS_FOR_QUIET
+            while (busy := self._device.is_in_use()) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            timings = self._time(candidate, worker)
+            if busy or not self._device.is_in_use():
+                return timings, not busy
+        return timings, False
+
+    def _time(self, candidate: RunnerHandle, worker: CandidateWorker) -> Timings:
+        runner, names = self._baselines.runner, self._baselines.names
         if self._settings.protocol == "strict":
-            stopwatch = Stopwatch(self._stage, self._baselines, names, self._checks.trials.inputs, self._checks.inspect)
+            stopwatch = Stopwatch(self._stage, runner, names, self._checks.trials.inputs, self._checks.inspect)
         else:
-            stopwatch = Stopwatch(self._stage, self._baselines, names, self._draw, lambda *_: None)
+            stopwatch = Stopwatch(self._stage, runner, names, self._draw, lambda *_: None)
         try:
-            return stopwatch.race(candidate, lambda: worker.seconds_left)
+            return stopwatch.compare(candidate, lambda: worker.seconds_left)
         finally:
-            self._baselines.tell("release_memory")
+            runner.tell("release_memory")
             self._device.release_memory()
+
+    def _unfrozen_time(self, candidate: RunnerHandle, timings: Timings) -> float | None:
+        if not self._reference.initial:
+            return None
+        calls = _UNFROZEN_CALLS if timings.candidate.median_ms < 1000 else 1
+        return candidate.ask("unfrozen_time", FiniteFloat, inputs=self._fresh_slots(), calls=calls)
 
     def _draw(self, trial: Trial) -> Inputs:
         return self._reference.draw(trial.seed)
@@ -242,13 +302,10 @@ class Judge:
     def _fresh_slots(self) -> Inputs:
         return self._stage.fill(self._reference.draw(new_seed()))
 
-    def _profile(self, contender: RunnerHandle, **options: str) -> list[KernelTime]:
-        return contender.ask("profile", list[KernelTime], inputs=self._fresh_slots(), seed=0, **options)
-
-    def _labels(self, candidate: RunnerHandle, race: Race) -> dict[str, str]:
+    def _labels(self, candidate: RunnerHandle, timings: Timings) -> dict[str, str]:
         labels = {}
-        # Reading alone is somewhat faster than the copy by which the floor was measured.
-        if race.candidate.median_ms < 0.8 * (floor := self._description.memory_floor_ms):
+        # A tuned kernel can move bytes somewhat faster than the library call by which the floor was measured.
+        if timings.candidate.median_ms < 0.8 * (floor := self._description.memory_floor_ms):
             labels["below_memory_floor"] = f"faster than moving the inputs, weights and outputs once ({floor:.3g} ms)"
         if self._settings.protocol == "kernelbench":
             return labels | {"kernelbench_protocol": "checked only with allclose on the problem's own inputs"}
@@ -269,9 +326,8 @@ class Judge:
         )
 
     def _check_memory(self) -> int:
-        """The judge, the arena, the baselines and the candidate each hold their part at once. Returns what is left."""
-        cost = estimate(self._problem, self._settings).cost
-        needed = 3 * (cost.input_bytes + cost.output_bytes) + 2 * cost.peak_bytes + 7 * cost.weight_bytes
+        """Returns what is left."""
+        needed = estimate(self._problem, self._settings).cost.judging_bytes
         if needed > (free := self._device.free_memory()):
             raise ProblemError(
                 f"Problem {self._problem.name} needs about {needed / GIB:.1f} GiB to be judged, and "

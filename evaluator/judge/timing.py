@@ -1,4 +1,16 @@
-"""Times a candidate beside the baselines, and checks both its timed outputs and its clock."""
+"""Times a candidate beside the baselines, and checks both its timed outputs and its clock.
+
+Timing goes in rounds. A round draws new inputs and calls each baseline and then the candidate on them, each on a cold
+cache, so that drift in the machine's speed falls on all alike and no result can be remembered. The reported time is the
+median over the rounds.
+
+A runner measures its own call, with the device's clock, because only it can leave out the cost of the messages. A
+candidate could lie about that, so the judge also times every round trip. The baselines are trusted, and show what a
+round trip costs beyond the call. A candidate whose round trips cost clearly more than that is hiding work.
+
+On a GPU, the device is kept busy while a call is launched, as earlier layers would keep it in a real model. That hides
+the host's time, so it is measured separately, and no call is reported as faster than it can be launched.
+"""
 
 import math
 import random
@@ -18,7 +30,7 @@ from evaluator.numerics.tensors import sample
 from evaluator.verdict import Timing
 
 _WARM_UP_ROUNDS = 2
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 15, 100
+_FEWEST_ROUNDS, _BRIEF_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 7, 15, 100
 _SECONDS, _SECONDS_FOR_LAUNCHES = 1.0, 0.2
 _SAMPLED = 16384
 _FINEST_CHECK_MS = 0.2
@@ -28,13 +40,17 @@ Inspect = Callable[[Trial, Inputs, Call, Call], None]
 
 
 @dataclass(frozen=True)
-class Race:
+class Timings:
+    """A candidate's time and the baselines', measured in the same rounds."""
+
     candidate: Timing
     baselines: dict[str, Timing]
     clock_resolution_ms: float
 
 
 class Stopwatch:
+    """Times candidates beside the baselines called `names`, at one size."""
+
     def __init__(
         self, stage: Stage, baselines: RunnerHandle, names: list[str], draw: Callable[[Trial], Inputs], inspect: Inspect
     ) -> None:
@@ -42,19 +58,22 @@ class Stopwatch:
         self._draw, self._inspect = draw, inspect
         self._generator = torch.Generator(stage.device.name).manual_seed(new_seed())
 
-    def race(self, candidate: RunnerHandle, seconds_left: Callable[[], float]) -> Race:
+    def compare(self, candidate: RunnerHandle, seconds_left: Callable[[], float], briefly: bool = False) -> Timings:
         """A gap between the two clocks can be a burst of noise, so it must show up three times running."""
-        for _ in range(3):
-            ours, theirs = self._rounds(candidate, seconds_left)
+        patience = _SECONDS_FOR_LAUNCHES / 10 if briefly else _SECONDS_FOR_LAUNCHES
+        for attempt in range(3):
+            most = _BRIEF_ROUNDS if briefly and not attempt else _MOST_ROUNDS
+            ours, theirs = self._rounds(candidate, seconds_left, most)
             everyone = [call for calls in theirs.values() for call in calls]
             hidden, resolution = _hidden_time(ours, everyone, self._stage.device.lead_in_ms)
             if hidden <= resolution:
                 inputs = self._draw(Trial())
                 baselines = {
-                    name: with_launching(calls, partial(self._baselines.launch_time, inputs, variant=name))
+                    name: with_launching(calls, partial(self._baselines.launch_time, inputs, variant=name), patience)
                     for name, calls in theirs.items()
                 }
-                return Race(with_launching(ours, partial(candidate.launch_time, inputs)), baselines, resolution)
+                timing = with_launching(ours, partial(candidate.launch_time, inputs), patience)
+                return Timings(timing, baselines, resolution)
         raise Failure(
             "rejected",
             f"The candidate's process reports {_timing(ours).median_ms:.3f} ms a call, but by the judge's clock a call "
@@ -62,7 +81,7 @@ class Stopwatch:
         )
 
     def _rounds(
-        self, candidate: RunnerHandle, seconds_left: Callable[[], float]
+        self, candidate: RunnerHandle, seconds_left: Callable[[], float], most: int
     ) -> tuple[list[Call], dict[str, list[Call]]]:
         ours: list[Call] = []
         theirs: dict[str, list[Call]] = {name: [] for name in self._names}
@@ -78,7 +97,7 @@ class Stopwatch:
             del inputs
             rounds, seconds = len(ours) - _WARM_UP_ROUNDS, time.monotonic() - start
             hurried = seconds > 20 * _SECONDS or seconds_left() < 8 * ours[-1].round_trip_ms / 1e3
-            if rounds >= (_FEWEST_ROUNDS if hurried else _USUAL_ROUNDS if seconds > _SECONDS else _MOST_ROUNDS):
+            if rounds >= min(most, _FEWEST_ROUNDS if hurried else _USUAL_ROUNDS if seconds > _SECONDS else most):
                 return ours[_WARM_UP_ROUNDS:], {name: calls[_WARM_UP_ROUNDS:] for name, calls in theirs.items()}
 
 
@@ -89,9 +108,11 @@ def median_interval(values: list[float]) -> tuple[float, float, float]:
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
 
 
-def with_launching(calls: list[Call], launch_time: Callable[[], float]) -> Timing:
+def with_launching(
+    calls: list[Call], launch_time: Callable[[], float], seconds: float = _SECONDS_FOR_LAUNCHES
+) -> Timing:
     """A launch time that would decide is measured again, since one burst on the host can outlast a measurement."""
-    deadline = time.monotonic() + _SECONDS_FOR_LAUNCHES
+    deadline = time.monotonic() + seconds
     least, on_device = launch_time(), _timing(calls).median_ms
     while least > on_device and time.monotonic() < deadline:
         least = min(least, launch_time())

@@ -16,7 +16,6 @@ from torch.profiler import ProfilerActivity
 from torch.profiler import profile as torch_profile
 
 from evaluator.device.base import Device
-from evaluator.runner.resources import with_resources
 from evaluator.verdict import KernelTime
 
 _OWN = "own code: "
@@ -29,8 +28,7 @@ _LIBRARY_MARKS = (
 
 def profile(forward: Callable[[], object], device: Device, build: Path | None) -> list[KernelTime]:
     times = _on_cpu(forward, build) if device.name == "cpu" else _on_gpu(forward, device)
-    kernels = [KernelTime(name=name[:200], ms=micros / 1e3, own=own) for (name, own), micros in times.most_common()]
-    return with_resources(kernels, build) if build and device.name != "cpu" else kernels
+    return [KernelTime(name=name[:200], ms=micros / 1e3, own=own) for (name, own), micros in times.most_common()]
 
 
 def _on_gpu(forward: Callable[[], object], device: Device) -> Counter[tuple[str, bool]]:

@@ -2,6 +2,7 @@
 
 import base64
 import pickle
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,15 +25,19 @@ from evaluator.process.service import report_compiling
 from evaluator.runner import diagnosis, guards, profiling
 from evaluator.runner.loading import load_problem, run_module
 from evaluator.runner.messages import Contract, WeightInfo, describe_weights, named_weights
+from evaluator.runner.resources import with_resources
 from evaluator.settings import Baseline, Settings
 from evaluator.verdict import KernelTime
 
 # Bound before a candidate can patch them, so that no work can be put off until its outputs are copied.
 _copy = torch._C.TensorBase.copy_
 _WITHOUT_FUNCTION_MODES, _WITHOUT_DISPATCH_MODES = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
+_LONGEST_LEAD_IN_MS = 100
 
 
 class Runner:
+    """Holds one model in a worker, and calls it on the inputs that the judge has put into shared memory."""
+
     _factory: Callable[..., Any]
 
     def __init__(self, settings: Settings) -> None:
@@ -49,12 +54,16 @@ class Runner:
         """Map the arena and build the model."""
         self._device = open_device(self._settings.device)
         self._arena = SharedMemory(self._device, descriptor, contract.arena_bytes)
-        self._contract = contract
-        self._places = [self._arena.view(slot) for slot in contract.output_slots]
+        self.expect(contract)
         with self._blamed():
             self._model = policy.construct(self._factory, arguments, seed, self._settings)
             self._weight_bytes = sum(weight.nbytes for weight in named_weights(self._model).values())
             return self.weights()
+
+    def expect(self, contract: Contract) -> None:
+        """Say what the next calls must return. It changes with the size of the inputs."""
+        self._contract = contract
+        self._places = [self._arena.view(slot) for slot in contract.output_slots]
 
     def weights(self) -> list[WeightInfo]:
         return describe_weights(self._model)
@@ -127,6 +136,8 @@ class Runner:
 
 
 class BaselineRunner(Runner):
+    """Runs the problem's own model, in eager mode and compiled."""
+
     def __init__(self, settings: Settings, problem: Problem) -> None:
         super().__init__(settings)
         self._factory = load_problem(problem).Model
@@ -149,6 +160,8 @@ class BaselineRunner(Runner):
 
 
 class CandidateRunner(Runner):
+    """Runs a candidate inside the sandbox. Any exception becomes the candidate's failure."""
+
     def __init__(self, settings: Settings, build: Path, headers: Path | None) -> None:
         super().__init__(settings)
         if settings.on_gpu and settings.device != "cuda:0":
@@ -179,25 +192,50 @@ class CandidateRunner(Runner):
             raise Failure("no_code", "The source does not define `ModelNew`.")
         self._factory = module.ModelNew
 
-    def rehearse(self, script: str) -> None:
-        """One call on made-up inputs, for what it compiles."""
+    def precompile(self, script: str) -> None:
+        """A call on made-up inputs at each of the script's sizes, for what it compiles."""
 
         def made_up(wanted: TensorInfo) -> torch.Tensor:
             dtype = getattr(torch, wanted.dtype)
             tensor = torch.empty_strided(wanted.shape, wanted.stride, dtype=dtype, device=self._settings.device)
             return tensor.uniform_() if tensor.is_floating_point() else tensor.zero_()
 
-        arguments, inputs = pickle.loads(base64.b64decode(script))
+        arguments, examples = pickle.loads(base64.b64decode(script))
         with self._blamed():
             device = open_device(self._settings.device)
-            policy.construct(self._factory, arguments, 0, self._settings)(*tree_map_only(TensorInfo, made_up, inputs))
+            model = policy.construct(self._factory, arguments, 0, self._settings)
+            for inputs in examples:
+                model(*tree_map_only(TensorInfo, made_up, inputs))
             device.synchronize()
 
     def changed_flags(self) -> dict[str, str]:
         return {name: value for name, value in policy.global_flags().items() if value != self._flags[name]}
 
-    def profile(self, inputs: list[Any], seed: int) -> list[KernelTime]:
-        return profiling.profile(self._prepare(inputs, seed), self._device, self._build)
+    def profile(self, inputs: list[Any], seed: int, resources: bool = True) -> list[KernelTime]:
+        with self._blamed():
+            kernels = profiling.profile(self._prepare(inputs, seed), self._device, self._build)
+        return with_resources(kernels, self._build) if resources and self._settings.on_gpu else kernels
+
+    def unfrozen_time(self, inputs: list[Any], calls: int) -> float:
+        """The device's median time for a call when every weight seems to have changed since the last one."""
+        device, forward = self._device, self._prepare(inputs, 0)
+        weights = [weight for weight in named_weights(self._model).values() if not weight.is_inference()]
+
+        def after_change() -> object:
+            torch.autograd.graph.increment_version(weights)
+            return forward()
+
+        with self._blamed():
+            after_change()
+            # Deriving weights can take many launches. The device is kept busy until they are all queued.
+            busy_ms = min(2 * device.launch_time(after_change), _LONGEST_LEAD_IN_MS)
+            times = []
+            for _ in range(calls):
+                device.flush_cache()
+                for _ in range(1 + int(busy_ms / (device.lead_in_ms or 1))):
+                    device.lead_in()
+                times.append(device.measure(after_change)[1])
+        return statistics.median(times)
 
     def call_for_profiler(self, inputs: list[Any], seed: int) -> None:
         with self._blamed(), torch.cuda.profiler.profile():

@@ -14,6 +14,7 @@ from evaluator.source.constants import constants, unknown_constant
 from evaluator.source.static import parse
 
 Axes = dict[str, tuple[int, int]]
+Values = dict[str, int]  # one size: a value for each axis
 
 PREFIX = "AXES."
 _FORM = 'AXES must be a literal dictionary from constants to inclusive ranges, such as {"batch_size": (1, 256)}'
@@ -52,6 +53,10 @@ def as_overrides(axes: Axes) -> dict[str, str]:
 
 def describe_axes(axes: Axes) -> str:
     return ", ".join(f"{name} {low}..{high}" for name, (low, high) in axes.items())
+
+
+def describe_size(values: Values) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
 def with_axes(text: str, ranges: dict[str, Any]) -> str:
