@@ -56,6 +56,10 @@ class SizeResult(BaseModel):
     baselines: dict[str, Timing] = {}
     memchecked: bool = False
 
+    @property
+    def speedups(self) -> dict[str, float]:
+        return _speedups(self.timing, self.baselines)
+
 
 class TuningResult(BaseModel):
     """One combination of a candidate's tunable constants: its rough time, or why it failed.
@@ -126,6 +130,8 @@ class Verdict(BaseModel):
 
     @property
     def speedups(self) -> dict[str, float]:
-        if self.timing is None:
-            return {}
-        return {name: baseline.median_ms / self.timing.median_ms for name, baseline in self.baselines.items()}
+        return _speedups(self.timing, self.baselines)
+
+
+def _speedups(timing: Timing | None, baselines: dict[str, Timing]) -> dict[str, float]:
+    return {name: baseline.median_ms / timing.median_ms for name, baseline in baselines.items()} if timing else {}

@@ -27,11 +27,40 @@ def describe(verdict: "Verdict") -> str:
         facts.append(f"{verdict.own_kernel_share:.0%} in its own kernels")
     remarks = [
         *verdict.labels.values(),
+        *([describe_sizes(verdict)] if verdict.sizes else []),
         *(f"the time of {baseline_name(name)} is that of launching it" for name in verdict.launch_bound),
+        *_unfrozen(verdict),
         *(f"tuned: {name} = {value}" for name, value in verdict.tuned.items()),
         *(f"no {name} baseline: {why}" for name, why in verdict.left_out.items() if name in _BASELINE_NAMES),
     ]
     return "\n    ".join([f"verified  {', '.join(facts)}", *remarks])
+
+
+def describe_sizes(verdict: "Verdict") -> str:
+    spans = {name: [size.values[name] for size in verdict.sizes] for name in verdict.sizes[0].values}
+    ranges = ", ".join(f"{name} {min(values)}..{max(values)}" for name, values in spans.items())
+    return f"right at {len(verdict.sizes)} sampled sizes of {ranges}"
+
+
+def size_lines(verdict: "Verdict") -> list[str]:
+    """A line for each sampled size."""
+    lines = []
+    for size in verdict.sizes:
+        facts = ["own kernels" if size.own_kernels else "library calls"]
+        if size.timing:
+            facts.append(f"{size.timing.median_ms:.4g} ms")
+        facts += [f"{speedup:.2f}x {baseline_name(name)}" for name, speedup in size.speedups.items()]
+        if size.memchecked:
+            facts.append("memcheck passed")
+        lines.append(f"{', '.join(f'{name}={value}' for name, value in size.values.items())}: {', '.join(facts)}")
+    return lines
+
+
+def _unfrozen(verdict: "Verdict") -> list[str]:
+    """Only where deriving weights costs more than the noise of a few calls."""
+    if verdict.timing and verdict.unfrozen_ms and verdict.unfrozen_ms > 1.25 * verdict.timing.high_ms:
+        return [f"{verdict.unfrozen_ms:.4g} ms when the weights change before every call"]
+    return []
 
 
 def baseline_name(name: str) -> str:

@@ -14,6 +14,7 @@ from agent.store import bundled
 from agent.store.runs import Attempt, fastest, runs_of
 from agent.store.solutions import Solution
 from evaluator import UsageError
+from evaluator.source.axes import axes_of, describe_size
 
 _CHARACTERS_A_TOKEN = 3.3  # code is denser in tokens than prose
 _RECIPES_SHOWN, _RUNS_LEARNED_FROM = 3, 50
@@ -50,6 +51,8 @@ def fenced(text: str, language: str = "python") -> str:
 
 
 class Prompter:
+    """Writes the prompts for one session, each within a budget of tokens."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self.budget = session.options.prompt_tokens
@@ -59,7 +62,7 @@ class Prompter:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._environment.filters |= {"fenced": fenced, "ms": lambda value: f"{value:.3g} ms"}
+        self._environment.filters |= {"fenced": fenced, "size": describe_size, "ms": lambda value: f"{value:.3g} ms"}
 
     def render(self, move: Move, attempts: list[Attempt]) -> str:
         """The fullest prompt that fits the budget, or else the shortest."""
@@ -87,6 +90,7 @@ class Prompter:
         ]
         return {
             "problem": session.problem,
+            "axes": axes_of(session.problem.source) if session.settings.protocol == "strict" else {},
             "description": session.description,
             "machine": session.machine,
             "settings": session.settings,

@@ -7,10 +7,13 @@ from agent.search.session import Session
 from agent.store.solutions import Solution
 from evaluator import Venue, Verdict
 from evaluator.facts import Machine
+from evaluator.source.axes import describe_size
 
 
 @dataclass(frozen=True)
 class Replay:
+    """What judging a stored solution again has shown."""
+
     solution: Solution
     skipped: str = ""
     session: Session | None = None
@@ -53,6 +56,9 @@ def update(result: Replay) -> Solution:
 def _regression(old: Verdict, new: Verdict, max_loss: float) -> str:
     if new.timing is None:
         return f"no longer verified ({new.status})"
+    served = [size.values for size in old.sizes if size.own_kernels]
+    if lost := next((size.values for size in new.fallbacks if size.values in served), None):
+        return f"its own kernels no longer run at {describe_size(lost)}"
     for name, speedup in old.speedups.items():
         # The most that this measurement could mean, so that only a sure loss counts.
         if name in new.baselines and new.baselines[name].high_ms / new.timing.low_ms < (1 - max_loss) * speedup:

@@ -146,7 +146,7 @@ class Session:
             return Settled(
                 number=attempt.number,
                 verdict=verdict,
-                remark=f"the same source as {attempt.repeats}" * bool(attempt.repeats),
+                remark=f"the same source as {attempt.repeats}" if attempt.repeats else "",
             )
         source = tunables.fixed(attempt.read(), verdict.tuned)
         with self.solutions.locked(self.contest):
@@ -163,7 +163,7 @@ class Session:
         """The checks that are too slow for every candidate: the build that a user would get, and memcheck."""
         if verdict.fast_build:
             stock = self.evaluator.evaluate(self.problem, source, self.settings, stock_build=True)
-            verdict = stock.model_copy(update={"tuned": verdict.tuned})
+            verdict = stock.model_copy(update={"tuned": verdict.tuned, "tuning": verdict.tuning})
         return self.evaluator.memcheck(self.problem, source, self.settings, verdict) if verdict.verified else verdict
 
     def _challenge(self, source: str, verdict: Verdict, holder: Solution) -> tuple[Verdict, str]:
@@ -175,15 +175,25 @@ class Session:
             return verdict, "" if digest(source) == holder.record.source_sha256 else f"{holder.path} is in the way"
         if holder_source == source:
             return verdict, f"already stored as {holder.path}"
+        held = holder.record.verdict
+        if verdict.fallbacks and _wins_everywhere(held):
+            return verdict, f"its own kernels do not run at every size, as those of {holder.path} do"
+        if held.fallbacks and _wins_everywhere(verdict):
+            return verdict, ""
         # On another day the whole machine may be slower, so a better speed-up earns a second look too.
         better_speedup = verdict.speedups["eager"] > holder.record.verdict.speedups["eager"]
         if (verdict.time_ms or 0) >= holder.time_ms and not better_speedup:
             return verdict, f"not faster than {holder.path}"
         old, new = self.evaluate([holder_source, source])
-        new = new.model_copy(update={"tuned": verdict.tuned})
+        new = new.model_copy(update={"tuned": verdict.tuned, "tuning": verdict.tuning})
         if new.timing and (old.timing is None or new.timing.high_ms < 0.99 * old.timing.low_ms):
             return new, ""
         return new, f"in a second measurement, not faster than {holder.path} by more than the noise"
+
+
+def _wins_everywhere(verdict: Verdict) -> bool:
+    """A kernel that serves the whole range, and beats the baselines, is worth more than one that is fast at a point."""
+    return not verdict.fallbacks and min(verdict.speedups.values()) > 1
 
 
 def _earlier(run: Run, source: str) -> Attempt | None:

@@ -20,13 +20,24 @@ def result_line(contest: Any, verdict: Any, path: Path | str, **more: Any) -> Li
         **{key: verdict[key] for key in ("status", "reason", "backend")},
         "time_ms": timing["median_ms"] if timing else None,
         "interval_ms": [timing["low_ms"], timing["high_ms"]] if timing else None,
-        "speedups": {name: other["median_ms"] / timing["median_ms"] for name, other in verdict["baselines"].items()},
+        "speedups": _speedups(verdict),
+        "unfrozen_ms": verdict.get("unfrozen_ms"),
+        "sizes": [_size_line(size) for size in verdict.get("sizes", [])],
         "own_kernel_share": None if share is None else float(share),
         "labels": dict(verdict["labels"]),
         **{key: verdict[key] for key in ("left_out", "memcheck")},
         "path": str(path),
         **more,
     }
+
+
+def _size_line(size: Line) -> Line:
+    time_ms = size["timing"]["median_ms"] if size["timing"] else None
+    return {"values": size["values"], "own_kernels": size["own_kernels"], "time_ms": time_ms, "speedups": _speedups(size)}
+
+
+def _speedups(result: Line) -> dict[str, float]:
+    return {name: other["median_ms"] / result["timing"]["median_ms"] for name, other in result["baselines"].items()}
 
 
 def geometric_mean(values: Sequence[float]) -> float:

@@ -56,7 +56,7 @@ def test_a_right_kernel_is_credited_only_where_it_runs(evaluator):
     [
         ("return x.reshape(8, 32).amax(1) * self.scale", "crashed", "At rows=33, columns=17"),
         ("return x[:, : max(2, x.shape[1] // 16 * 16)].amax(1) * self.scale", "incorrect", "At rows=33, columns=17"),
-        ("return F.pad(x, (0, -x.shape[1] % 16)).amax(1) * self.scale", "incorrect", "At rows="),
+        ("return F.pad(x, (0, -x.shape[1] % 16), value=0.01).amax(1) * self.scale", "incorrect", "At rows="),
         ("return x.amax(1).squeeze() * self.scale", "incorrect", "At rows=1, columns=2"),
         (
             "self.rows = getattr(self, 'rows', len(x))\nreturn x[: self.rows].amax(1) * self.scale",
@@ -64,7 +64,7 @@ def test_a_right_kernel_is_credited_only_where_it_runs(evaluator):
             "At rows=33",
         ),
     ],
-    ids=["a fixed shape", "a dropped tail", "a tail filled with 0", "the low end", "the first size remembered"],
+    ids=["a fixed shape", "a dropped tail", "a tail filled with a value", "the low end", "the first size remembered"],
 )
 def test_a_kernel_that_is_right_only_at_the_stated_size_fails(evaluator, forward, status, reason):
     verdict = ROW_MAXIMUM.judge(evaluator, forward)
