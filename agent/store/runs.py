@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from agent.llm.proposers.base import Usage
 from agent.store.events import EVENTS, Activity, Event, Judged, Proposed, Settled
 from agent.store.files import slug, write_text, writing
+from agent.store.paths import StoredPath
 from agent.store.records import FORMAT_VERSION, Contest, Origin
 from evaluator import Problem, UsageError, Verdict
 from evaluator.limits import REPLY_BYTES, SOURCE_BYTES
@@ -26,7 +27,7 @@ logger = logging.getLogger("fusewright")
 class Header(BaseModel):
     format_version: int = FORMAT_VERSION
     contest: Contest
-    problem_folder: Path | None = None
+    problem_folder: StoredPath | None = None
     options: dict[str, Any]
 
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from agent.llm.redact_keys import redact
 from agent.options import Options
 from agent.store.files import write_text, writing
+from agent.store.paths import StoredPathText
 from evaluator import UsageError
 from evaluator.limits import REPLY_BYTES
 from evaluator.text import read_text
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 class Member(BaseModel):
     """One of a suite's problems."""
 
-    problem: str  # its file's absolute path
+    problem: StoredPathText  # its file's absolute path
     run: str | None = None
     state: Literal["open", "out of budget", "finished"] = "open"
 

@@ -71,8 +71,9 @@ class CandidateWorker(Worker):
             if wrapper:
                 self._restart_under(wrapper)
             build, headers = candidate.build, candidate.headers
-            readable = [*spawner.readable(), *filter(None, [headers]), *candidate.provisions.pretrained.readable]
-            grants = Grants(readable, [build, self._scratch], settings.on_gpu)
+            pretrained = candidate.provisions.pretrained
+            readable = [*spawner.readable(), *filter(None, [headers]), *pretrained.readable]
+            grants = Grants(readable, [build, self._scratch], settings.on_gpu, pretrained.folders)
             folders = {"build": build, "scratch": self._scratch, "provisions": candidate.provisions}
             self.run("evaluator.runner.setup:enter_sandbox", grants=grants, machine=machine, **folders)
             self.start("evaluator.runner.runner:CandidateRunner", settings=settings, build=build, headers=headers)

@@ -22,6 +22,7 @@ class Pretrained:
     """What a candidate needs for the problem's `from_pretrained` calls."""
 
     readable: list[Path] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)  # of the local models, which transformers lists
     links: dict[str, Path] = field(default_factory=dict)  # the local models that are named by a relative path
     hub_cache: Path | None = None
 
@@ -30,17 +31,18 @@ def pretrained_in(source: str, folder: Path | None) -> Pretrained:
     """From a problem's source, which is trusted. A candidate's own text must never widen its sandbox."""
     if "from_pretrained" not in source:
         return Pretrained()
-    readable, links, hub = [], {}, _hub_cache()
+    readable, folders, links, hub = [], [], {}, _hub_cache()
     for name in _strings_in(source):
         with suppress(OSError, ValueError, RuntimeError):  # most strings are no paths
             places = (place / Path(name).expanduser() for place in (Path.cwd(), folder or Path.cwd()))
             if model := next((place for place in places if (place / "config.json").is_file()), None):
+                folders.append(model.resolve())
                 readable += [file.resolve() for pattern in _MODEL_FILES for file in model.glob(pattern)]
                 if not Path(name).expanduser().is_absolute() and ".." not in Path(name).parts and Path(name).name:
                     links[name] = model.resolve()
             elif _REPOSITORY.fullmatch(name) and (cached := hub / f"models--{name.replace('/', '--')}").is_dir():
                 readable += [cached.resolve(), *(file.resolve() for file in cached.glob("snapshots/**/*"))]
-    return Pretrained(sorted(set(readable)), links, hub)
+    return Pretrained(sorted(set(readable)), folders, links, hub)
 
 
 def _hub_cache() -> Path:

@@ -6,7 +6,7 @@ import os
 import resource
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from evaluator.facts import Isolation
@@ -38,6 +38,7 @@ class Grants:
     read: list[Path]
     write: list[Path]
     gpu: bool
+    browse: list[Path] = field(default_factory=list)  # folders whose files' names may be read
 
 
 def confine(grants: Grants) -> Isolation:
@@ -92,7 +93,11 @@ def _restrict_files(grants: Grants) -> int:
         os.open(folder, os.O_PATH)
     try:
         rules = Landlock(strict=False)
-        for paths, access in [([*grants.read, *system], read), ([*grants.write, *devices, Path("/proc/self")], write)]:
+        for paths, access in [
+            ([*grants.read, *system], read),
+            ([*grants.write, *devices, Path("/proc/self")], write),
+            (grants.browse, AccessFs.READ_DIR),
+        ]:
             for path in filter(os.path.exists, paths):
                 rules.add_path_rule(path, access=access if path.is_dir() else access & on_files)
         rules.apply()

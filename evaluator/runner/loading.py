@@ -15,11 +15,12 @@ from evaluator.errors import FusewrightError, ProblemError
 from evaluator.problem import Problem
 from evaluator.source.foreign import foreign_convention
 from evaluator.source.neighbours import embedded_files, line_in_file
+from evaluator.text import normalise
 
 
 def run_module(name: str, source: str, filename: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
-    module.__file__ = filename
+    module.__file__, filename = filename, normalise(filename)  # torch's tracers take only UTF-8
     # Triton and tracebacks read source through linecache.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec", dont_inherit=True), module.__dict__)
@@ -63,11 +64,11 @@ def blame_problem(problem: Problem, what: str) -> Iterator[None]:
 
 def _place_of(error: BaseException, problem: Problem) -> str:
     """The last line that ran in the problem's file or in one of its modules."""
-    modules = {str((problem.folder or Path()) / name): name for name in embedded_files(problem.text)}
+    modules = {normalise(str((problem.folder or Path()) / name)): name for name in embedded_files(problem.text)}
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.filename in modules:
             return f" ({modules[frame.filename]}, line {frame.lineno})"
-        if frame.filename == _file_of(problem) and frame.name != "exec_module":
+        if frame.filename == normalise(_file_of(problem)) and frame.name != "exec_module":
             return f" (line {line_in_file(problem.text, frame.lineno or 0)})"
     return ""
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path, PurePosixPath
 
+from evaluator.errors import UsageError
 from evaluator.limits import NEIGHBOUR_BYTES, SOURCE_BYTES
 from evaluator.source.static import parse
 from evaluator.text import read_text
@@ -42,7 +43,7 @@ _LOADER = """def _make_importable(files):
             return None
 
         def exec_module(self, module):
-            text, file = module.__spec__.loader_state, module.__file__
+            text, file = module.__spec__.loader_state, module.__file__.encode(errors="replace").decode()
             linecache.cache[file] = (len(text), None, text.splitlines(True), file)
             exec(compile(text, file, "exec", dont_inherit=True), vars(module))
 
@@ -85,6 +86,19 @@ def embedded_files(text: str) -> dict[str, str]:
     """Their sources, by their paths from the problem's folder."""
     _, _, literal = preamble_of(text).partition("\n_make_importable")
     return ast.literal_eval(literal) if literal else {}
+
+
+def without_helpers(paths: list[Path]) -> list[Path]:
+    """Of the Python files in one folder, all but those that are only imported by the others."""
+    texts = {}
+    for path in paths:
+        with suppress(UsageError):  # loading it as a problem will say why
+            texts[path] = read_text(path, SOURCE_BYTES)
+    helpers = {path for path, text in texts.items() if "get_inputs" not in text}
+    imported = (
+        {str(file) for text in texts.values() for file in imported_files(text, PurePosixPath())} if helpers else set()
+    )
+    return [path for path in paths if not (path in helpers and path.name in imported)]
 
 
 def line_in_file(text: str, line: int) -> int:
