@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_validator
 
 from evaluator import Settings, UsageError
+from evaluator.languages import LANGUAGES
 from evaluator.limits import SOURCE_BYTES
 from evaluator.source.axes import PREFIX, as_overrides, parse_range
 from evaluator.text import read_text, suggestion
@@ -26,7 +27,7 @@ class Options(Settings):
     """How to judge, and besides that how to search and where to keep the results."""
 
     workspace: Path = Path()
-    backend: Literal["cuda", "triton", "cpp"] | None = None
+    backend: str | None = None
     overrides: dict[str, Any] = Field({}, alias="set")
     axes: dict[str, tuple[int, int]] = Field({}, alias="axis", exclude=True)  # loading adds them to `overrides`
     frozen: bool = False
@@ -60,6 +61,13 @@ class Options(Settings):
     plateau: int = Field(3, ge=1)
     near_floor: float = Field(1.1, ge=0)
     max_loss: float = Field(0.25, ge=0, le=1)
+
+    @field_validator("backend")
+    @classmethod
+    def _is_a_language(cls, value: str | None) -> str | None:
+        if value is not None and value not in LANGUAGES:
+            raise ValueError(f"it should be one of {', '.join(map(repr, LANGUAGES))}")
+        return value
 
     @field_validator("baselines", mode="before")
     @classmethod

@@ -1,16 +1,16 @@
 """The result of judging one candidate."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, StringConstraints, model_validator
 
 from evaluator.errors import FailedStatus, Failure
 from evaluator.limits import REASON_CHARACTERS
 from evaluator.text import normalise, shorten
 
 Status = Literal["verified"] | FailedStatus
-Backend = Literal["cuda", "triton", "cpp", "torch"]
+Backend = Annotated[str, StringConstraints(pattern=r"^\w+$")]  # a name from evaluator.languages, or "torch"
 
 
 class Timing(BaseModel):

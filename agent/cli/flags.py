@@ -13,7 +13,10 @@ Flags = dict[str, tuple[str | None, str]]
 WORKSPACE: Flags = {"workspace": ("DIR", "Where solutions/, runs/ and fusewright.toml are. Default: here.")}
 JUDGING: Flags = {
     "device": ("auto|cpu|cuda[:N]", "Where to run. cuda:0,cuda:1 uses both. Default: auto."),
-    "backend": ("cuda|triton|cpp", "What a model writes. Triton on a GPU and C++ on a CPU, unless set."),
+    "backend": (
+        "cuda|triton|cpp",
+        "What a model writes; also gluon, cute, tilelang or helion. Default: triton or cpp.",
+    ),
     "precision": (
         "default|fp32|tf32|fp16|bf16|native",
         "The lowest precision allowed, for baselines too. `native` keeps the problem's own types.",

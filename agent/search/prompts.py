@@ -14,6 +14,9 @@ from agent.store import bundled
 from agent.store.runs import Attempt, fastest, runs_of
 from agent.store.solutions import Solution
 from evaluator import UsageError
+from evaluator.device.architectures import Architecture
+from evaluator.executors.local import as_run_on
+from evaluator.languages import LANGUAGES
 from evaluator.source.axes import axes_of, describe_size
 
 _CHARACTERS_A_TOKEN = 3.3  # code is denser in tokens than prose
@@ -88,15 +91,18 @@ class Prompter:
             (len(re.findall(note.pattern, session.problem.text)), note.text)
             for note in notes_in("recipes", session.backend)
         ]
+        example = bundled.PROMPTS / "examples" / f"{session.backend}_kernel.py"
         return {
             "problem": session.problem,
             "axes": axes_of(session.problem.source) if session.settings.protocol == "strict" else {},
             "description": session.description,
             "machine": session.machine,
-            "settings": session.settings,
+            "architecture": Architecture.of(session.machine.architecture),
+            "settings": as_run_on(session.machine, session.settings),
+            "language": LANGUAGES[session.backend].title,
             "backend": session.backend,
             "example_problem": (bundled.PROMPTS / "examples" / "problem.py").read_text(encoding="utf-8"),
-            "example": (bundled.PROMPTS / "examples" / f"{session.backend}_kernel.py").read_text(encoding="utf-8"),
+            "example": example.read_text(encoding="utf-8") if example.exists() else "",
             "recipes": [text for matches, text in recipes if matches][:_RECIPES_SHOWN],
             "lessons": self._lessons(),
             "similar": self._similar(),

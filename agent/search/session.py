@@ -18,8 +18,10 @@ from agent.store.records import Contest, Origin, Record
 from agent.store.runs import Attempt, Listener, Run, runs_of
 from agent.store.solutions import Solution, Solutions
 from evaluator import Problem, UsageError, Venue, Verdict
+from evaluator.device.architectures import Architecture
 from evaluator.errors import Failure
-from evaluator.facts import Description
+from evaluator.facts import Description, Machine
+from evaluator.languages import needs_gpu
 from evaluator.source import tunables
 from evaluator.text import digest
 from evaluator.verdict import Backend
@@ -28,12 +30,14 @@ logger = logging.getLogger("fusewright")
 
 
 class Session:
+    """Judges candidates for one problem, records them in a run, and stores the best."""
+
     def __init__(self, evaluator: Venue, problem: Problem, options: Options, resize: bool = True) -> None:
         self.evaluator, self.options = evaluator, options
         self.machine = evaluator.machine(options.device)
         self.settings = evaluator.resolve(options.settings)
-        self.backend: Backend = options.backend or ("triton" if self.settings.on_gpu else "cpp")
-        if (self.backend == "cpp") == self.settings.on_gpu:
+        self.backend: Backend = options.backend or _default_language(self.machine)
+        if needs_gpu(self.backend) != self.settings.on_gpu:
             fix = "--device cpu" if self.settings.on_gpu else "--backend cpp, or a machine with a GPU"
             raise UsageError(f"--backend {self.backend} does not run on {self.machine.name}. Use {fix}.")
         self.problem, remark = fit_to_cpu(evaluator, problem, self.settings) if resize else (problem, None)
@@ -189,6 +193,12 @@ class Session:
         if new.timing and (old.timing is None or new.timing.high_ms < 0.99 * old.timing.low_ms):
             return new, ""
         return new, f"in a second measurement, not faster than {holder.path} by more than the noise"
+
+
+def _default_language(machine: Machine) -> Backend:
+    if (architecture := Architecture.of(machine.architecture)) is None:
+        return "cpp"
+    return "cuda" if not architecture.suits_triton and "nvcc" in machine.versions else "triton"
 
 
 def _wins_everywhere(verdict: Verdict) -> bool:

@@ -10,11 +10,11 @@ from pathlib import Path
 from time import perf_counter  # bound here, before a candidate can patch `time`
 from typing import TypeVar
 
-import psutil
 import torch
 
 from evaluator.device.gpu_lock import Claim
 from evaluator.limits import MIB
+from evaluator.process import host
 
 T = TypeVar("T")
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -49,7 +49,7 @@ class Device:
         """Give cached memory back, for the other processes on the device."""
 
     def free_memory(self) -> int:
-        return psutil.virtual_memory().available
+        return host.available_memory()
 
     def memory_in_use(self) -> int:
         """By this process's tensors, where that is known."""

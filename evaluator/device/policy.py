@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from evaluator.device.lazy_modules import materialise
 from evaluator.settings import Settings
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -32,8 +33,16 @@ def apply_policy(settings: Settings) -> None:
 
 @contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
-    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    _allow_tf32(allowed, allowed)
+    with keeping_tf32():
+        _allow_tf32(allowed, allowed)
+        yield
+
+
+@contextmanager
+def keeping_tf32() -> Iterator[None]:
+    """Undo what a block does to the TF32 flags. The older getters raise once the newer setters have been used."""
+    backends: Any = torch.backends
+    before = [library.fp32_precision == "tf32" for library in (backends.cudnn.conv, backends.cuda.matmul)]
     try:
         yield
     finally:
@@ -74,6 +83,7 @@ def construct(factory: Callable[..., Any], arguments: list[Any], seed: int, sett
     model = factory(*arguments)
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    materialise(model, arguments)
     model.to(settings.device, HALF_TYPES.get(settings.precision))
     if settings.mode == "eval":
         model.eval()

@@ -13,10 +13,10 @@ from evaluator.device.gpu_lock import GpuLock
 from evaluator.errors import Failure, MachineError
 from evaluator.executors.scheduler import Scheduler
 from evaluator.facts import Machine
-from evaluator.process.candidate import Candidate, CandidateWorker
+from evaluator.process.candidate import Candidate, CandidateWorker, Provisions
 from evaluator.process.spawner import Spawner
 from evaluator.settings import Settings
-from evaluator.source.static import backend_of
+from evaluator.source.static import languages_of
 
 logger = logging.getLogger("fusewright")
 
@@ -25,7 +25,7 @@ _PRECOMPILE_SECONDS = 15
 
 @dataclass(frozen=True)
 class Precompile:
-    """Triton compiles inside the first call. A call on made-up inputs, in a process of its own, fills its cache."""
+    """Many kernels compile in their first call. A call on made-up inputs, in another process, fills their cache."""
 
     device: str
     gpu: str  # the identity of the GPU, for its lock
@@ -42,22 +42,28 @@ class Builder:
 
     @contextmanager
     def build(
-        self, source: str, settings: Settings, machine: Machine, stock: bool, precompile: Precompile | None
+        self,
+        source: str,
+        provisions: Provisions,
+        settings: Settings,
+        machine: Machine,
+        stock: bool,
+        precompile: Precompile | None,
     ) -> Iterator[tuple[Candidate, Callable[[], None]]]:
         """Hold the built candidate. The function marks its folder as fit for another use."""
-        inline, backend = applies_to(source), backend_of(source)
+        inline, languages = applies_to(source), languages_of(source)
+        at_import = inline or any(language.builds_at_import for language in languages)
         with ExitStack() as held:
             headers = self._hold_headers(source, machine, held) if inline and not stock else None
             build = Build(source, machine, stock=inline and not headers)
-            candidate = Candidate(source, held.enter_context(build.use()), headers)
+            candidate = Candidate(source, held.enter_context(build.use()), headers, provisions)
             cached = any(candidate.build.iterdir())
-            if not cached and (inline or backend in ("cuda", "cpp")):  # these compile at import
+            if not cached and languages and precompile:
+                with self._scheduler.building(precompile.at_once):
+                    self._precompile(candidate, settings, machine, precompile)
+            elif not cached and at_import:
                 with self._scheduler.building():
                     CandidateWorker(self._spawner, candidate, settings.on_one_device(), machine).close()
-            elif not cached and backend == "triton" and precompile:
-                # Made-up inputs prove nothing, so the judge finds any fault again.
-                with self._scheduler.building(precompile.at_once), suppress(Failure):
-                    self._precompile(candidate, settings, machine, precompile)
             yield candidate, build.mark_sound
 
     def _hold_headers(self, source: str, machine: Machine, held: ExitStack) -> Path | None:
@@ -75,11 +81,13 @@ class Builder:
             self._run_job(entry, **arguments)
 
     def _precompile(self, candidate: Candidate, settings: Settings, machine: Machine, precompile: Precompile) -> None:
-        brief = settings.model_copy(update={"device": precompile.device, "timeout": _PRECOMPILE_SECONDS})
+        here = settings.on(precompile.device)
         with (
             closing(GpuLock(precompile.gpu)) as lock,
-            CandidateWorker(self._spawner, candidate, brief, machine) as worker,
+            CandidateWorker(self._spawner, candidate, here, machine) as worker,
         ):
             lock.claim("shared")
             worker.on_compiling = lambda compiling: lock.claim("none" if compiling else "shared")
-            worker.call("precompile", script=precompile.script)
+            worker.seconds_left = min(worker.seconds_left, _PRECOMPILE_SECONDS)
+            with suppress(Failure):  # made-up inputs prove nothing, so the judge finds any fault again
+                worker.call("precompile", script=precompile.script)

@@ -7,15 +7,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from evaluator.device.architectures import Architecture
 from evaluator.errors import Failure, MachineError, UsageError
 from evaluator.executors.builder import Builder, Precompile
 from evaluator.executors.redact_values import without_values
 from evaluator.executors.scheduler import Scheduler
+from evaluator.executors.self_test import SelfTest
 from evaluator.executors.sweep import fastest, sweep
 from evaluator.executors.venue import Venue
 from evaluator.facts import Description, Machine
+from evaluator.languages import needs_gpu
 from evaluator.problem import Problem
-from evaluator.process.candidate import Candidate
+from evaluator.process.candidate import Candidate, Provisions
 from evaluator.process.progress import Progress, ReportingWorker
 from evaluator.process.spawner import Spawner
 from evaluator.process.worker import Worker
@@ -46,7 +49,7 @@ class Evaluator(Venue):
         self._briefings: dict[Case, tuple[Description, Precompile | None]] = {}
         self._probing, self._briefing = threading.RLock(), threading.Lock()
         self._in_flight: set[object] = set()
-        self._progress = Progress()
+        self._progress, self._self_test = Progress(), SelfTest(self._spawner)
         self._warned = False
 
     def close(self) -> None:
@@ -89,7 +92,7 @@ class Evaluator(Venue):
             verdict = Verdict.failed(failure)
         self._progress.result_shown()
         self._scheduler.check_open()  # closing kills candidates, through no fault of theirs
-        verdict = self._explain(verdict.model_copy(update={"backend": backend_of(source)}), settings)
+        verdict = self._explain(verdict.model_copy(update={"backend": backend_of(source)}), source, settings)
         return without_values(verdict) if settings.hide_values else verdict
 
     def memcheck(self, problem: Problem, source: str, settings: Settings, verdict: Verdict) -> Verdict:
@@ -162,7 +165,9 @@ class Evaluator(Venue):
             queued = one_of_many or len(self._in_flight) > len(settings.devices)
             with ExitStack() as held:
                 held.enter_context(self._progress.step(f"building a candidate for {problem.name}"))
-                building = self._builder.build(source, settings, machine, stock, precompile if queued else None)
+                building = self._builder.build(
+                    source, Provisions.of(problem), settings, machine, stock, precompile if queued else None
+                )
                 candidate, mark_sound = held.enter_context(building)
                 answer = ask(held.enter_context(self._judge(problem, settings)), candidate)
                 if is_sound(answer):
@@ -179,21 +184,23 @@ class Evaluator(Venue):
                 if lane.judge is None or lane.case != case:
                     lane.dismiss()
                     lane.judge, lane.case = ReportingWorker(self._spawner, self._progress), case
-                    here = {"settings": settings.on(lane.device), "machine": self.machine(lane.device)}
+                    machine = self.machine(lane.device)
+                    here = {"settings": as_run_on(machine, settings.on(lane.device)), "machine": machine}
                     lane.judge.start("evaluator.judge.judge:Judge", problem=problem, **here)
                 yield lane.judge
             except BaseException:
                 lane.dismiss()
                 raise
 
-    def _explain(self, verdict: Verdict, settings: Settings) -> Verdict:
+    def _explain(self, verdict: Verdict, source: str, settings: Settings) -> Verdict:
         """A candidate that could not run may have met the wrong device, or a missing compiler."""
         if verdict.status not in ("compile_error", "crashed"):
             return verdict
-        if verdict.backend in ("cuda", "triton") and not settings.on_gpu:
+        if needs_gpu(verdict.backend) and not settings.on_gpu:
             hint = f"This candidate is written for a GPU ({verdict.backend}), but the device is a CPU."
             return verdict.model_copy(update={"reason": f"{hint}\n{verdict.reason}"})
         self.require(verdict.backend, settings)
+        self._self_test.check(source, verdict.backend, self.machine(settings.device))
         return verdict
 
     def _check_isolation(self, settings: Settings) -> None:
@@ -207,6 +214,14 @@ class Evaluator(Venue):
         if not self._warned:
             self._warned = True
             logger.warning("%s. Judge only candidates that you trust.", lack)
+
+
+def as_run_on(machine: Machine, settings: Settings) -> Settings:
+    """A GPU that has no TF32 computes in fp32, so TF32's error is not allowed on it."""
+    architecture = Architecture.of(machine.architecture)
+    if architecture and not architecture.has_tf32 and settings.precision in ("default", "tf32"):
+        return settings.model_copy(update={"precision": "fp32"})
+    return settings
 
 
 def _case(problem: Problem, settings: Settings) -> Case:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from evaluator.errors import MachineError
 from evaluator.facts import Description, Estimate, Machine
+from evaluator.languages import LANGUAGES
 from evaluator.problem import Problem
 from evaluator.process.background import in_background
 from evaluator.settings import Settings
@@ -15,11 +16,6 @@ from evaluator.verdict import Backend, Verdict
 
 _Self = TypeVar("_Self", bound="Venue")
 _MOST_IN_FLIGHT = 128  # each holds a few file descriptors
-_COMPILERS: dict[Backend, tuple[str, str]] = {
-    "cpp": ("c++", "No C++ compiler was found. Install g++ (for example `apt install g++`), or set CXX."),
-    "cuda": ("nvcc", "nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME."),
-    "triton": ("triton", "Triton is not installed. Run `pip install triton`."),
-}
 
 
 class Venue(ABC):
@@ -65,8 +61,8 @@ class Venue(ABC):
 
     def require(self, backend: Backend, settings: Settings) -> None:
         """Raise if the machine cannot build for the backend."""
-        if backend in _COMPILERS and _COMPILERS[backend][0] not in self.machine(settings.device).versions:
-            raise MachineError(_COMPILERS[backend][1])
+        if (language := LANGUAGES.get(backend)) and language.needs not in self.machine(settings.device).versions:
+            raise MachineError(language.fix)
 
     def estimate(self, problem: Problem, settings: Settings) -> Estimate:
         answer = self.run_job("evaluator.judge.cost:estimate", problem=problem, settings=settings.on_one_device())

@@ -25,7 +25,7 @@ class Baselines:
             self.runner = RunnerHandle(worker, stage)
             self.runner.call(reference.draw(new_seed()), 0)  # loads the libraries while others can still use the GPU
             self.runner.tell("release_memory")
-        self.names = list(dict.fromkeys(("eager", *reference.settings.baselines)))
+        self.names: list[str] = list(dict.fromkeys(("eager", *reference.settings.baselines)))
         for name in self.names[1:]:
             self._compile(name)
 

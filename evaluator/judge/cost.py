@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from evaluator.device import policy
+from evaluator.device.lazy_modules import with_lazy_inputs
 from evaluator.errors import ProblemError
 from evaluator.facts import Cost, Estimate
 from evaluator.problem import Problem
@@ -125,7 +126,8 @@ def estimate(problem: Problem, settings: Settings) -> Estimate:
             module = load_problem(problem)
             inputs = tree_map_only(torch.Tensor, lambda tensor: policy.cast(tensor, settings), module.get_inputs())
             cost.input_bytes = size_of(inputs)
-            model = policy.construct(module.Model, module.get_init_inputs(), 0, settings)
+            arguments = with_lazy_inputs(list(module.get_init_inputs() or []), module, problem.source)
+            model = policy.construct(module.Model, arguments, 0, settings)
             cost.weight_bytes = size_of(named_weights(model))
             with Meter(cost):
                 cost.output_bytes = size_of(model(*inputs))

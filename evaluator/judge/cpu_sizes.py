@@ -7,7 +7,7 @@ from evaluator.judge.cost import estimate
 from evaluator.judge.size_choice import cost_model
 from evaluator.problem import Problem
 from evaluator.settings import Settings
-from evaluator.source.axes import PREFIX, Values, as_overrides, axes_of
+from evaluator.source.axes import PREFIX, Axes, Values, as_overrides, axes_of
 
 _END_FACTOR = 4  # an end of a range is called a few times, and the stated size several hundred
 
@@ -26,7 +26,8 @@ def shrink(problem: Problem, settings: Settings, seconds: float) -> dict[str, An
     # A size of 1 would hide indexing faults, and batch norm refuses it.
     least = {name: max(2, low) for name, (low, _) in axes.items() if name not in problem.overrides}
     size = halved(stated, least if least.keys() == axes.keys() else {}, seconds)
-    lowest, ranges = {name: low for name, (low, _) in axes.items()}, {}
+    lowest = {name: low for name, (low, _) in axes.items()}
+    ranges: Axes = {}
     for name, (low, high) in axes.items():
         if PREFIX + name not in problem.overrides:
             end = halved(lowest | {name: high}, {name: max(low, size[name])}, _END_FACTOR * seconds)[name]

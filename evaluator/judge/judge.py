@@ -133,11 +133,15 @@ class Judge:
                 runner.move_to(stage)
                 runner.call(stage.reference.draw(new_seed()), new_seed())
 
+        def flush(runner: RunnerHandle) -> None:
+            if not tools.has_started(runner.worker.log_tail(LOG_BYTES)):  # it may hold its output until the end
+                runner.worker.finish()
+
         report_progress("running compute-sanitizer")
-        log, trouble = self._under_tool(tools.MEMCHECK, candidate, call, lambda _: None)
+        log, trouble = self._under_tool(tools.MEMCHECK, candidate, call, flush)
         if found := tools.bad_access(log):
             return Verdict.failed(Failure("crashed", f"compute-sanitizer found a bad memory access:\n{found}"))
-        if trouble:
+        if trouble := trouble or tools.unchecked(log):
             return verdict.model_copy(update={"memcheck": f"could not run: {trouble}"})
         marked = [size.model_copy(update={"memchecked": size.values in sizes}) for size in verdict.sizes]
         return verdict.model_copy(update={"memcheck": "passed", "sizes": marked})

@@ -9,6 +9,7 @@ MEMCHECK = [
     *("--tool=memcheck", "--report-api-errors=no", "--show-backtrace=no", "--print-limit=2", "--padding=256"),
 ]
 _PREFIX = "========= "
+_TROUBLE = "Error:|Internal Sanitizer Error|not supported|Unable to"
 
 _COUNTERS = {
     "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed": "DRAM",
@@ -30,6 +31,18 @@ def bad_access(log: str) -> str:
     lines = [line.removeprefix(_PREFIX).strip() for line in log.splitlines() if line.startswith(_PREFIX)]
     starts = (index for index, line in enumerate(lines) if re.match(r"Invalid |Misaligned |Out-of-range ", line))
     return next(("\n".join(lines[start : start + 5]) for start in starts), "")
+
+
+def has_started(log: str) -> bool:
+    return f"{_PREFIX}COMPUTE-SANITIZER" in log
+
+
+def unchecked(log: str) -> str:
+    """Why memcheck's silence proves nothing. When it can't attach, it still runs the program."""
+    if not has_started(log):
+        return "compute-sanitizer did not start"
+    lines = [line.removeprefix(_PREFIX).strip() for line in log.splitlines() if line.startswith(_PREFIX)]
+    return next((line[:300] for line in lines if re.search(_TROUBLE, line)), "")
 
 
 def counters(log: str) -> dict[str, dict[str, float]]:

@@ -1,6 +1,7 @@
 """Runs models on the judge's orders. Candidates and baselines share this code, so that they are timed alike."""
 
 import base64
+import os
 import pickle
 import statistics
 from collections.abc import Callable, Iterator
@@ -23,10 +24,12 @@ from evaluator.numerics.tensors import flatten, info
 from evaluator.problem import Problem
 from evaluator.process.service import report_compiling
 from evaluator.runner import diagnosis, guards, profiling
+from evaluator.runner.compile_watch import CompileWatch
 from evaluator.runner.loading import load_problem, run_module
 from evaluator.runner.messages import Contract, WeightInfo, describe_weights, named_weights
 from evaluator.runner.resources import with_resources
 from evaluator.settings import Baseline, Settings
+from evaluator.source.static import languages_of
 from evaluator.verdict import KernelTime
 
 # Bound before a candidate can patch them, so that no work can be put off until its outputs are copied.
@@ -171,7 +174,7 @@ class CandidateRunner(Runner):
         self._build = build
         self._source = ""
         self._flags = policy.global_flags()
-        _watch_compilers()
+        self._watch = CompileWatch(report_compiling)
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -186,6 +189,9 @@ class CandidateRunner(Runner):
         self._source = source
         path = self._build / diagnosis.FILENAME
         with self._blamed():
+            for language in languages_of(source):
+                os.environ.update({name: str(self._build / folder) for name, folder in language.caches.items()})
+                self._watch.add(language)
             path.write_text(source, encoding="utf-8")
             module = run_module("candidate", source, str(path))
         if not callable(getattr(module, "ModelNew", None)):
@@ -244,27 +250,3 @@ class CandidateRunner(Runner):
 
     def check_bounds(self, inputs: list[Any], seed: int) -> None:
         guards.check_bounds(self._prepare(inputs, seed), self._device)
-
-
-def _watch_compilers() -> None:
-    """Triton and torch.compile build inside the first call."""
-    callback_handler.register_start_callback(lambda _: report_compiling(True))
-    callback_handler.register_end_callback(lambda _: report_compiling(False))
-    try:
-        from triton import knobs
-        from triton.runtime import build
-    except ImportError:
-        return
-    knobs.runtime.jit_cache_hook = lambda **_: report_compiling(True)
-    knobs.runtime.jit_post_compile_hook = lambda **_: report_compiling(False)
-    if hasattr(build, "_build"):  # its launchers are C, and have no hook
-        build._build = _compiling()(build._build)
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    report_compiling(True)
-    try:
-        yield
-    finally:
-        report_compiling(False)

@@ -5,6 +5,7 @@ import symtable
 import warnings
 
 from evaluator.errors import Failure
+from evaluator.languages import NO_KERNEL, Language, Signs, languages_in
 from evaluator.limits import MIB, SOURCE_BYTES
 from evaluator.verdict import Backend
 
@@ -32,28 +33,17 @@ def check_source(source: str) -> None:
     except SyntaxError as error:
         where = f"line {error.lineno}: " if error.lineno else ""
         raise Failure("compile_error", f"{where}{error.msg}\n    {(error.text or '').strip()}".strip()) from None
-    if ours := _imports(tree) & {"agent", "evaluator"}:
+    if ours := list(filter(Signs.of(tree).has_import, ("agent", "evaluator"))):
         raise Failure("rejected", f"A candidate must stand alone, but this one imports fusewright's `{min(ours)}`.")
+
+
+def languages_of(source: str) -> list[Language]:
+    try:
+        return languages_in(Signs.of(parse(source)))
+    except SyntaxError:
+        return []
 
 
 def backend_of(source: str) -> Backend:
     """A label for the leaderboard and for hints. No verdict depends on it."""
-    try:
-        tree = parse(source)
-    except SyntaxError:
-        return "torch"
-    strings = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    keywords = {node.arg for node in ast.walk(tree) if isinstance(node, ast.keyword)}
-    if "cuda_sources" in keywords or any("__global__" in text for text in strings):
-        return "cuda"
-    if "triton" in _imports(tree):
-        return "triton"
-    if "cpp_sources" in keywords or any("#include" in text or 'extern "C"' in text for text in strings):
-        return "cpp"
-    return "torch"
-
-
-def _imports(tree: ast.Module) -> set[str]:
-    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    return {name.split(".")[0] for name in names}
+    return next((language.name for language in languages_of(source)), NO_KERNEL)

@@ -44,7 +44,8 @@ def build(source, *command):
     return ctypes.CDLL(str(folder / "kernels.so"))
 
 
-arch = "{}{}".format(*torch.cuda.get_device_capability()).replace("90", "90a")  # wgmma needs 90a
+major, minor = torch.cuda.get_device_capability()
+arch = f"{major}{minor}a" if major >= 9 else f"{major}{minor}"  # the newest tensor core instructions need the suffix
 library = build(SOURCE, "nvcc", f"-gencode=arch=compute_{arch},code=sm_{arch}", "-Xcompiler=-fPIC")
 library.launch.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2 + [ctypes.c_void_p]
 
