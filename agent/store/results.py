@@ -33,7 +33,12 @@ def result_line(contest: Any, verdict: Any, path: Path | str, **more: Any) -> Li
 
 def _size_line(size: Line) -> Line:
     time_ms = size["timing"]["median_ms"] if size["timing"] else None
-    return {"values": size["values"], "own_kernels": size["own_kernels"], "time_ms": time_ms, "speedups": _speedups(size)}
+    return {
+        "values": size["values"],
+        "own_kernels": size["own_kernels"],
+        "time_ms": time_ms,
+        "speedups": _speedups(size),
+    }
 
 
 def _speedups(result: Line) -> dict[str, float]:
