@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from agent.fuser import rewrite
-from agent.fuser.assemble import Case, assemble
-from agent.fuser.emit.kernel import Config
-from agent.fuser.graph import Declined, Graph
-from agent.fuser.plan import Plan, Planner, Strategy
+from agent.fuser.codegen.kernel import Config
+from agent.fuser.codegen.module import Case, assemble
+from agent.fuser.ir.graph import Declined, Graph
+from agent.fuser.passes import rewrite
+from agent.fuser.passes.planner import Plan, Planner, Strategy
 from agent.fuser.trace import export, trace
 from evaluator import Settings
 from evaluator.device.policy import HALF_TYPES

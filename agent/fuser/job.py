@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from agent.fuser.compiler import Program, compile_model
-from agent.fuser.graph import Declined
+from agent.fuser.ir.graph import Declined
 from agent.fuser.tune import Tuned, peak_memory, tune
 from evaluator import Problem, Settings
 from evaluator.device.base import Device

@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from agent.fuser.graph import Declined, Graph, Node, cast, make, reshape, scalar
-from agent.fuser.lowering import LOWERINGS, UNCHANGED, batch_moments
+from agent.fuser.ir.graph import Declined, Graph, Node, cast, make, reshape, scalar
+from agent.fuser.passes.lowering import LOWERINGS, UNCHANGED, batch_moments
 
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 _LARGEST_LITERAL = 1024

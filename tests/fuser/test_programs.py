@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sources import problem_text
 
-from agent.fuser import rewrite
-from agent.fuser.graph import Declined
-from agent.fuser.index import Index, flat, unflat
+from agent.fuser.ir.graph import Declined
+from agent.fuser.ir.index import Index, flat, unflat
+from agent.fuser.passes import rewrite
 from agent.store import catalogue
 from evaluator import Problem
 from evaluator.source.overrides import constants

@@ -8,7 +8,7 @@ import torch
 from fuser_harness import check, load
 from sources import problem_text
 
-from agent.fuser.graph import Declined
+from agent.fuser.ir.graph import Declined
 
 SEEDS = range(int(os.environ.get("FUSEWRIGHT_TEST_CHAINS", 30)))
 POINTWISE = [

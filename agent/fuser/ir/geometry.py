@@ -6,8 +6,8 @@ A transposed convolution of stride s is s ordinary convolutions per dimension, o
 import math
 from dataclasses import dataclass
 
-from agent.fuser.graph import Node
-from agent.fuser.index import Index
+from agent.fuser.ir.graph import Node
+from agent.fuser.ir.index import Index
 
 
 @dataclass(frozen=True)

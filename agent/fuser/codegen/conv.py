@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from agent.fuser.emit.geometry import axes_of
-from agent.fuser.emit.kernel import Buffer, Kernel, Memory, conjunction, stem_of, summand
-from agent.fuser.emit.pack import PackKernel
-from agent.fuser.emit.render import render
-from agent.fuser.emit.tiles import conv_tiles
-from agent.fuser.graph import Node, make
-from agent.fuser.index import Index, Position, broadcast, flat, unflat
-from agent.fuser.operators import REDUCTIONS
+from agent.fuser.codegen.kernel import Buffer, Kernel, Memory, conjunction, stem_of, summand
+from agent.fuser.codegen.pack import PackKernel
+from agent.fuser.codegen.render import render
+from agent.fuser.ir.geometry import axes_of
+from agent.fuser.ir.graph import Node, make
+from agent.fuser.ir.index import Index, Position, broadcast, flat, unflat
+from agent.fuser.ir.operators import REDUCTIONS
+from agent.fuser.passes.tiles import conv_tiles
 
 MOST_CHANNELS_IN_TILE = 128
 _CHUNK = 1024  # columns behind each partial result of a reduction over space
@@ -150,7 +150,7 @@ class ConvKernel(Kernel):
         rows, depth = weights.shape[1:]
         self.emit(
             *render(
-                "product.py.jinja",
+                "mainloop.py.jinja",
                 kernel=self,
                 weights=weights,
                 first=first,

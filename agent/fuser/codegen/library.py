@@ -1,7 +1,7 @@
 """PyTorch code for the nodes that no kernel computes."""
 
-from agent.fuser.graph import Node
-from agent.fuser.operators import POINTWISE, REDUCTIONS
+from agent.fuser.ir.graph import Node
+from agent.fuser.ir.operators import POINTWISE, REDUCTIONS
 
 _FUNCTIONAL = "torch.nn.functional"
 

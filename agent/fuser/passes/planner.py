@@ -8,15 +8,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from agent.fuser import library, staging
-from agent.fuser.emit.conv import MOST_CHANNELS_IN_TILE, Chain, ConvKernel
-from agent.fuser.emit.cpp_rows import CppRows
-from agent.fuser.emit.geometry import axes_of, can_fuse_pool
-from agent.fuser.emit.kernel import Buffer, Kernel, inlined, is_stencil, stem_of, summand
-from agent.fuser.emit.pack import PackKernel
-from agent.fuser.emit.rows import domain_of, write_rows
-from agent.fuser.emit.triton_rows import TritonRows
-from agent.fuser.graph import VIEWS, Graph, Node, Shape, in_order, make, reduce
+from agent.fuser.codegen import library
+from agent.fuser.codegen.conv import MOST_CHANNELS_IN_TILE, Chain, ConvKernel
+from agent.fuser.codegen.cpp_rows import CppRows
+from agent.fuser.codegen.kernel import Buffer, Kernel, inlined, is_stencil, stem_of, summand
+from agent.fuser.codegen.pack import PackKernel
+from agent.fuser.codegen.rows import domain_of, write_rows
+from agent.fuser.codegen.triton_rows import TritonRows
+from agent.fuser.ir.geometry import axes_of, can_fuse_pool
+from agent.fuser.ir.graph import VIEWS, Graph, Node, Shape, in_order, make, reduce
+from agent.fuser.passes import split_reductions
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Planner:
         if node.op == "conv" and self._can_fuse(node):
             self._chains[node] = Chain(node)
         elif node.is_reduction and not self.is_ready(node):
-            self._replace(staging.in_stages(node, self._reductions, self._strategy.language))
+            self._replace(split_reductions.in_stages(node, self._reductions, self._strategy.language))
         elif node.op in ("call", "random") or (node.op == "cumsum" and not self._rows.can_scan(domain_of(node))):
             self.buffer(node)
 
@@ -159,7 +160,11 @@ class Planner:
             kernel.store(x)
         partials = [self._adopt(buffer) for buffer in kernel.store_partials(x, "var" if moments else node.op)]
         self._add(kernel)
-        self._replace(staging.finish_moments(mean, variance, *partials) if moments else staging.finish(node, *partials))
+        self._replace(
+            split_reductions.finish_moments(mean, variance, *partials)
+            if moments
+            else split_reductions.finish(node, *partials)
+        )
         return True
 
     def _replace(self, replacements: dict[Node, Node]) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agent.fuser.emit.kernel import Buffer, Memory, summand
-from agent.fuser.emit.render import render
-from agent.fuser.emit.rows import Domain, RowsKernel
-from agent.fuser.graph import Node
-from agent.fuser.index import Index
-from agent.fuser.operators import REDUCTIONS
+from agent.fuser.codegen.kernel import Buffer, Memory, summand
+from agent.fuser.codegen.render import render
+from agent.fuser.codegen.rows import Domain, RowsKernel
+from agent.fuser.ir.graph import Node
+from agent.fuser.ir.index import Index
+from agent.fuser.ir.operators import REDUCTIONS
 
 _LANES = 256  # rows that are reduced together, where they lie side by side
 _CHUNK = 16384  # columns for one task, where a row need not be kept whole

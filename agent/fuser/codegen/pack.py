@@ -4,12 +4,12 @@ import math
 
 import torch
 
-from agent.fuser.emit.geometry import packed_channels
-from agent.fuser.emit.kernel import Kernel, Memory, conjunction
-from agent.fuser.emit.render import render
-from agent.fuser.emit.tiles import pack_tiles, power_of_two
-from agent.fuser.graph import Node, Shape
-from agent.fuser.index import Index, unflat
+from agent.fuser.codegen.kernel import Kernel, Memory, conjunction
+from agent.fuser.codegen.render import render
+from agent.fuser.ir.geometry import packed_channels
+from agent.fuser.ir.graph import Node, Shape
+from agent.fuser.ir.index import Index, unflat
+from agent.fuser.passes.tiles import pack_tiles, power_of_two
 
 _PROGRAMS = (
     4096  # enough to fill a GPU, and few enough that the second launch, which mostly has nothing to do, is brief

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from agent.fuser.emit.kernel import Config
-from agent.fuser.emit.rows import Domain
+from agent.fuser.codegen.kernel import Config
+from agent.fuser.codegen.rows import Domain
 
 
 class _Tile(NamedTuple):

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from agent.fuser.graph import Graph, Node, Window, cast, joined, make, permute, pointwise, reduce, reshape
-from agent.fuser.lowering import clamp, convolution
-from agent.fuser.operators import POINTWISE
+from agent.fuser.ir.graph import Graph, Node, Window, cast, joined, make, permute, pointwise, reduce, reshape
+from agent.fuser.ir.operators import POINTWISE
+from agent.fuser.passes.lowering import clamp, convolution
 
 Users = dict[Node, list[Node]]
 Rule = Callable[[Node, Users], Node | None]

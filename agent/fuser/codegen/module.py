@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from agent.fuser.emit.kernel import Buffer, Config, Kernel
-from agent.fuser.emit.render import render
-from agent.fuser.graph import Graph
-from agent.fuser.plan import Call, Plan, Step
+from agent.fuser.codegen.kernel import Buffer, Config, Kernel
+from agent.fuser.codegen.render import render
+from agent.fuser.ir.graph import Graph
+from agent.fuser.passes.planner import Call, Plan, Step
 
 
 @dataclass(frozen=True)

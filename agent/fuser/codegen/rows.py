@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from agent.fuser.emit.kernel import Buffer, Kernel, Memory, inlined, stem_of, summand
-from agent.fuser.graph import Node, Shape
-from agent.fuser.index import Index, Position, flat, unflat
+from agent.fuser.codegen.kernel import Buffer, Kernel, Memory, inlined, stem_of, summand
+from agent.fuser.ir.graph import Node, Shape
+from agent.fuser.ir.index import Index, Position, flat, unflat
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from agent.fuser.graph import (
+from agent.fuser.ir.graph import (
     Node,
     Shape,
     Window,

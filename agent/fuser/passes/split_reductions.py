@@ -3,9 +3,9 @@
 import math
 from collections.abc import Container
 
-from agent.fuser.emit.rows import domain_of
-from agent.fuser.emit.triton_rows import TritonRows
-from agent.fuser.graph import Node, pointwise, pooled_moments, reduce, reshape
+from agent.fuser.codegen.rows import domain_of
+from agent.fuser.codegen.triton_rows import TritonRows
+from agent.fuser.ir.graph import Node, pointwise, pooled_moments, reduce, reshape
 
 _SHORTEST_PART = 32
 

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import torch
 
-from agent.fuser.graph import VIEWS, Node, Shape, Window, pointwise, reduce
-from agent.fuser.index import Index, Position, broadcast, flat, unflat
-from agent.fuser.operators import POINTWISE
+from agent.fuser.ir.graph import VIEWS, Node, Shape, Window, pointwise, reduce
+from agent.fuser.ir.index import Index, Position, broadcast, flat, unflat
+from agent.fuser.ir.operators import POINTWISE
 
 Config = dict[str, int]
 Condition = tuple[str, frozenset[str]]  # code, and the variables in it

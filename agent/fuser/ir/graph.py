@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from agent.fuser.operators import POINTWISE, REDUCTIONS
+from agent.fuser.ir.operators import POINTWISE, REDUCTIONS
 
 Shape = tuple[int, ...]
 VIEWS = ("reshape", "permute", "slice")

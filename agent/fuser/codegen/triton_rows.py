@@ -2,13 +2,13 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from agent.fuser.emit.kernel import Buffer, Memory, conjunction, summand
-from agent.fuser.emit.render import render
-from agent.fuser.emit.rows import Domain, RowsKernel
-from agent.fuser.emit.tiles import power_of_two, row_tiles
-from agent.fuser.graph import Node
-from agent.fuser.index import Index, Position, flat
-from agent.fuser.operators import REDUCTIONS
+from agent.fuser.codegen.kernel import Buffer, Memory, conjunction, summand
+from agent.fuser.codegen.render import render
+from agent.fuser.codegen.rows import Domain, RowsKernel
+from agent.fuser.ir.graph import Node
+from agent.fuser.ir.index import Index, Position, flat
+from agent.fuser.ir.operators import REDUCTIONS
+from agent.fuser.passes.tiles import power_of_two, row_tiles
 
 LONGEST_RESIDENT_ROW = 16384  # still fits in one block's registers
 

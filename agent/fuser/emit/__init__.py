@@ -1,1 +1,0 @@
-"""Writes the kernels that the plan asks for."""
