@@ -126,7 +126,7 @@ def test_products_in_scaled_fp16(tmp_path):
     ids=["large values", "one row", "after a norm", "after a mean", "long rows"],
 )
 def test_products_on_tensor_cores(precision, approach, width, forward, shape, scale, tmp_path, monkeypatch):
-    monkeypatch.setattr(rewrite, "_SMALLEST_PRODUCT", 0)
+    monkeypatch.setattr(rewrite, "_SMALLEST_GEMM", 0)
     if TRITON_DEVICE == "cpu":  # where torch has no product that widens
         monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype=None, mm=torch.mm: mm(a.to(out_dtype), b.to(out_dtype)))
     text = problem_text(f"self.linear = nn.Linear({width}, 24)", f"return {forward}", f"torch.randn({shape})")

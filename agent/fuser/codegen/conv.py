@@ -47,7 +47,7 @@ class ConvKernel(Kernel):
         self.depth = math.prod(axis.taps for axis in self.axes) * pack.padded_channels
         self.steps = math.prod(axis.step for axis in self.axes)
         self.grid_steps = 1 if chain.pool else self.steps  # a pool loops over them instead
-        self.chunk = "COLUMNS"
+        self.chunk = "BLOCK_N"
         self.before: list[str] = []
         self.after: list[str] = []
         self.configs = conv_tiles(
@@ -88,7 +88,7 @@ class ConvKernel(Kernel):
     def store_partials(self, node: Node, op: str) -> list[Buffer]:
         """Reduce a node over each chunk of columns, into [batch, channels, chunks]. `var` gives count, mean and M2."""
         value, valid = self.value(node, self._position(node)), self._valid
-        rows = "CHANNELS" if node.shape[1] > 1 else "1"
+        rows = "BLOCK_M" if node.shape[1] > 1 else "1"
         if op == "var":
             names = ["count", "mean", "squares"]
             self.before += [f"{name} = tl.zeros([{rows}, 1], tl.float32)" for name in names]
@@ -113,7 +113,7 @@ class ConvKernel(Kernel):
         return buffers
 
     def bounds(self, offset: Index) -> list[str]:
-        ragged = any(self.channels % config["CHANNELS"] for config in self.configs)
+        ragged = any(self.channels % config["BLOCK_M"] for config in self.configs)
         conditions = [f"channel < {self.channels}"] * ("channel" in offset.variables and ragged)
         return conditions + [self._valid] * bool(offset.variables & {"column", "pooled"})
 
@@ -167,7 +167,7 @@ class ConvKernel(Kernel):
 
     def _packed_weights(self, phases: int) -> tuple[Buffer, Buffer]:
         weight, pack = self.chain.conv.args[1], self.pack
-        channels = math.ceil(self.channels / (widest := max(c["CHANNELS"] for c in self.configs))) * widest
+        channels = math.ceil(self.channels / (widest := max(c["BLOCK_M"] for c in self.configs))) * widest
         depth = math.ceil(self.depth / _DEPTH_PADDING) * _DEPTH_PADDING
         ordered = "{0}.transpose(0, 1)" if self.chain.conv.detail.transposed else "{0}"
         sizes = f"{channels}, {pack.padded_channels}, {depth}, {self.folded}"
@@ -201,7 +201,7 @@ class ConvKernel(Kernel):
         if self.steps == 1:
             self.emit(f"{name} = {one_step()}")
         else:
-            shape = f"[{'CHANNELS' if node.shape[1] > 1 else 1}, COLUMNS // {self.pooled_in_tile}]"
+            shape = f"[{'BLOCK_M' if node.shape[1] > 1 else 1}, BLOCK_N // {self.pooled_in_tile}]"
             self.emit(f"{name} = tl.full({shape}, {self.number(0 if combine == 'add' else -math.inf)}, tl.float32)")
             with self.block(f"for step in range({self.steps})"):
                 self.emit(f"{name} = {self.apply(combine, name, one_step())}")
@@ -217,6 +217,6 @@ class ConvKernel(Kernel):
         return self.let(reduction.triton.format(tile, 0) + f" / {self.channels}" * reduction.averages)
 
     def _set_grid(self) -> None:
-        chunk = "tiles['COLUMNS']" if self.chunk == "COLUMNS" else self.chunk
-        blocks = f"triton.cdiv({self.columns}, {chunk}) * triton.cdiv({self.channels}, tiles['CHANNELS'])"
+        chunk = "tiles['BLOCK_N']" if self.chunk == "BLOCK_N" else self.chunk
+        blocks = f"triton.cdiv({self.columns}, {chunk}) * triton.cdiv({self.channels}, tiles['BLOCK_M'])"
         self.grid = f"{self.batch * self.grid_steps} * {blocks}"

@@ -21,15 +21,13 @@ class CppRows(RowsKernel):
 
     def __init__(self, memory: Memory, target: Node, domain: Domain) -> None:
         super().__init__(memory, target, domain)
-        self._scheduler = domain.lanes if domain.reduces else 1
-        if self._scheduler > 1:
-            self.row = Index.of("row", domain.height // self._scheduler) * self._scheduler + Index.of(
-                "lane", self._scheduler
-            )
-        self.rows = domain.height // self._scheduler
+        self._lanes = domain.lanes if domain.reduces else 1
+        if self._lanes > 1:
+            self.row = Index.of("row", domain.height // self._lanes) * self._lanes + Index.of("lane", self._lanes)
+        self.rows = domain.height // self._lanes
         # The part of a row, or of a group of rows, that a task takes is [first, last).
-        self.extent = self._scheduler if self._scheduler > 1 else domain.width
-        self.step = _LANES if self._scheduler > 1 else domain.width if domain.reduces else _CHUNK
+        self.extent = self._lanes if self._lanes > 1 else domain.width
+        self.step = _LANES if self._lanes > 1 else domain.width if domain.reduces else _CHUNK
 
     def source(self) -> str:
         return render("rows.cpp.jinja", kernel=self)
@@ -54,12 +52,12 @@ class CppRows(RowsKernel):
         kind = "double" if adds else "float"  # a long sum in one fp32 accumulator drifts
         total, clause = (
             (f"{name}[lane - first]", "")
-            if self._scheduler > 1
+            if self._lanes > 1
             else (name, f" reduction({'+' if adds else node.op}: {name})")
         )
         # OpenMP's own maximum and minimum drop NaNs, so those are gathered apart.
-        gathers_nans = not adds and self._scheduler == 1
-        if self._scheduler > 1:
+        gathers_nans = not adds and self._lanes == 1
+        if self._lanes > 1:
             self.emit(f"{kind} {name}[{_LANES}];", f"for ({kind}& each : {name}) each = {identity};")
         else:
             self.emit(f"{kind} {name} = {identity}{f', {name}_nan = 0' * gathers_nans};")
@@ -75,7 +73,7 @@ class CppRows(RowsKernel):
 
     @contextmanager
     def _over_lanes(self) -> Iterator[None]:
-        if self._scheduler == 1:
+        if self._lanes == 1:
             yield
             return
         self.emit("#pragma omp simd")
@@ -84,7 +82,7 @@ class CppRows(RowsKernel):
 
     @contextmanager
     def _over_elements(self, clause: str = "") -> Iterator[None]:
-        if self._scheduler > 1:
+        if self._lanes > 1:
             with self.block(f"for (int64_t column = 0; column < {self.domain.width}; ++column)"), self._over_lanes():
                 yield
         else:

@@ -6,7 +6,7 @@ from agent.fuser.ir.operators import POINTWISE, REDUCTIONS
 _FUNCTIONAL = "torch.nn.functional"
 
 
-def is_biased_product(node: Node) -> bool:
+def is_biased_gemm(node: Node) -> bool:
     """The library adds a product's bias for nothing, so that alone is no reason for a kernel."""
     return (
         node.op == "add"
@@ -15,9 +15,9 @@ def is_biased_product(node: Node) -> bool:
     )
 
 
-def spell(node: Node) -> tuple[str, list[Node]]:
+def to_torch(node: Node) -> tuple[str, list[Node]]:
     """Code with `{0}` for operand 0, and the operands."""
-    if is_biased_product(node):
+    if is_biased_gemm(node):
         return f"{_FUNCTIONAL}.linear({{0}}, {{1}}, {{2}})", [*node.args[0].args, node.args[1]]
     if node.is_pointwise:
         return _pointwise(node)

@@ -18,9 +18,9 @@ class TritonRows(RowsKernel):
         super().__init__(memory, target, domain)
         self.loops = domain.reduces and not self.can_scan(domain)
         self.configs = row_tiles(domain, self.loops)
-        self.grid = f"triton.cdiv({domain.height}, tiles['ROWS'])"
+        self.grid = f"triton.cdiv({domain.height}, tiles['BLOCK_M'])"
         if not domain.reduces:
-            self.grid += f" * triton.cdiv({domain.width}, tiles['COLUMNS'])"
+            self.grid += f" * triton.cdiv({domain.width}, tiles['BLOCK_N'])"
 
     @staticmethod
     def can_scan(domain: Domain) -> bool:
@@ -47,7 +47,7 @@ class TritonRows(RowsKernel):
         return self.results[node]
 
     def bounds(self, offset: Index) -> list[str]:
-        sizes = {"row": (self.domain.height, "ROWS"), "column": (self.domain.width, "COLUMNS")}
+        sizes = {"row": (self.domain.height, "BLOCK_M"), "column": (self.domain.width, "BLOCK_N")}
         ragged = [name for name, (size, block) in sizes.items() if any(size % config[block] for config in self.configs)]
         return [f"{name} < {sizes[name][0]}" for name in ragged if name in offset.variables]
 
@@ -61,7 +61,7 @@ class TritonRows(RowsKernel):
         reduction, term = REDUCTIONS[node.op], summand(node)
         if self.loops:
             tile = self.fresh("partial")
-            self.emit(f"{tile} = tl.full([ROWS, COLUMNS], {self.number(reduction.identity)}, tl.float32)")
+            self.emit(f"{tile} = tl.full([BLOCK_M, BLOCK_N], {self.number(reduction.identity)}, tl.float32)")
             with self._over_columns():
                 self.emit(f"{tile} = {self.apply(reduction.combine, tile, self._padded(term, reduction.identity))}")
         else:
@@ -73,7 +73,7 @@ class TritonRows(RowsKernel):
         return f"tl.where(column < {self.domain.width}, {value}, {self.number(identity)})"
 
     def _over_columns(self) -> AbstractContextManager[None]:
-        return self.block(f"for start in range(0, {self.domain.width}, COLUMNS)", "column = start + columns")
+        return self.block(f"for start in range(0, {self.domain.width}, BLOCK_N)", "column = start + columns")
 
     def _store(self, node: Node, offset: Index, value: str) -> None:
         buffer, conditions = self.results.get(node) or self.output(node, offset), self.bounds(offset)

@@ -12,7 +12,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Digit:
+class DivMod:
     """`base // divisor % size`. The remainder is left out where the base is too small to need it."""
 
     base: "Variable | Index"
@@ -30,22 +30,22 @@ class Digit:
 
 @dataclass(frozen=True)
 class Index:
-    """A sum of digits, each with a positive factor, and a constant."""
+    """A sum of DivMod terms, each with a positive factor, and a constant."""
 
-    terms: tuple[tuple[Digit, int], ...] = ()
+    terms: tuple[tuple[DivMod, int], ...] = ()
     constant: int = 0
 
     @staticmethod
     def of(name: str, size: int) -> "Index":
-        return _normal([(Digit(Variable(name, size), 1, size), 1)], 0)
+        return _normal([(DivMod(Variable(name, size), 1, size), 1)], 0)
 
     @property
     def high(self) -> int:
-        return self.constant + sum((digit.size - 1) * factor for digit, factor in self.terms)
+        return self.constant + sum((part.size - 1) * factor for part, factor in self.terms)
 
     @property
     def variables(self) -> set[str]:
-        bases = [digit.base for digit, _ in self.terms]
+        bases = [part.base for part, _ in self.terms]
         return {name for base in bases for name in ([base.name] if isinstance(base, Variable) else base.variables)}
 
     def is_linear_in(self, name: str) -> bool:
@@ -58,29 +58,29 @@ class Index:
         return _normal([*self.terms, *other.terms], self.constant + other.constant)
 
     def __mul__(self, factor: int) -> "Index":
-        return _normal([(digit, own * factor) for digit, own in self.terms], self.constant * factor)
+        return _normal([(part, own * factor) for part, own in self.terms], self.constant * factor)
 
     def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
         """For values that are not negative."""
         above, below = [], []
-        for digit, factor in self.terms:
+        for part, factor in self.terms:
             step = divisor // factor
             if factor % divisor == 0:
-                above.append((digit, factor // divisor))
-            elif divisor % factor == 0 and digit.size > step and (digit.size % step == 0 or not digit.wraps):
-                above.append((Digit(digit.base, digit.divisor * step, math.ceil(digit.size / step)), 1))
-                below.append((Digit(digit.base, digit.divisor, step), factor))
+                above.append((part, factor // divisor))
+            elif divisor % factor == 0 and part.size > step and (part.size % step == 0 or not part.wraps):
+                above.append((DivMod(part.base, part.divisor * step, math.ceil(part.size / step)), 1))
+                below.append((DivMod(part.base, part.divisor, step), factor))
             else:
-                below.append((digit, factor))
+                below.append((part, factor))
         remainder = _normal(below, self.constant % divisor)
         if remainder.high < divisor:
             return _normal(above, self.constant // divisor), remainder
-        return _normal([(Digit(self, divisor, self.high // divisor + 1), 1)], 0), _normal(
-            [(Digit(self, 1, divisor), 1)], 0
+        return _normal([(DivMod(self, divisor, self.high // divisor + 1), 1)], 0), _normal(
+            [(DivMod(self, 1, divisor), 1)], 0
         )
 
     def code(self, divide: str = "//") -> str:
-        parts = [digit.code(divide) + f" * {factor}" * (factor != 1) for digit, factor in self.terms]
+        parts = [part.code(divide) + f" * {factor}" * (factor != 1) for part, factor in self.terms]
         text = " + ".join(parts + [str(self.constant)] * (self.constant != 0 or not parts))
         return text.replace("+ -", "- ")
 
@@ -101,8 +101,8 @@ def unflat(offset: Index, shape: Sequence[int]) -> Position:
         elif math.prod(shape[:dim]) == 1:
             position.append(offset)
         else:
-            offset, digit = divmod(offset, shape[dim])
-            position.append(digit)
+            offset, part = divmod(offset, shape[dim])
+            position.append(part)
     return tuple(reversed(position))
 
 
@@ -116,18 +116,18 @@ def _size(base: Variable | Index) -> int:
     return base.size if isinstance(base, Variable) else base.high + 1
 
 
-def _normal(terms: Iterable[tuple[Digit, int]], constant: int) -> Index:
-    factors: dict[Digit, int] = {}
-    for digit, factor in terms:
-        if digit.size > 1 and factor:
-            factors[digit] = factors.get(digit, 0) + factor
+def _normal(terms: Iterable[tuple[DivMod, int]], constant: int) -> Index:
+    factors: dict[DivMod, int] = {}
+    for part, factor in terms:
+        if part.size > 1 and factor:
+            factors[part] = factors.get(part, 0) + factor
     for low, factor in factors.items():
         others = [term for term in factors.items() if term[0] != low]
         if isinstance(low.base, Index) and low.divisor == 1 and not low.wraps:
             return _normal(others, constant) + low.base * factor
-        for high, its_factor in others:  # neighbouring digits of one number join up again
+        for high, its_factor in others:  # i // n * n + i % n is i again
             if high.base == low.base and high.divisor == low.divisor * low.size and its_factor == factor * low.size:
                 size = min(low.size * high.size, math.ceil(_size(low.base) / low.divisor))
                 rest = [term for term in others if term[0] != high]
-                return _normal([*rest, (Digit(low.base, low.divisor, size), factor)], constant)
+                return _normal([*rest, (DivMod(low.base, low.divisor, size), factor)], constant)
     return Index(tuple(sorted(factors.items(), key=lambda term: (-term[1], term[0].code("//")))), constant)

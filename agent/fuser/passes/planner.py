@@ -204,9 +204,9 @@ class Planner:
             conv.store(node)
         elif self._stays_in_library(node):
             return self._library_call(node)
-        elif sequel := self._sequel(node):
-            self._reductions.remove(sequel)
-            self.buffer(sequel)
+        elif dependent := self._dependent_reduction(node):
+            self._reductions.remove(dependent)
+            self.buffer(dependent)
             return self.buffer(node)
         else:
             kernel = write_rows(self._rows, self, node, shortest_row=128 if self._rows is TritonRows else 8)
@@ -232,7 +232,7 @@ class Planner:
                 return None
         return kernels.pop() if len(kernels) == 1 and node.op != "reshape" else None
 
-    def _sequel(self, node: Node) -> Node | None:
+    def _dependent_reduction(self, node: Node) -> Node | None:
         """A reduction over the same rows that works this one out on its way, as a variance does its mean."""
         if not node.is_reduction:
             return None
@@ -246,12 +246,12 @@ class Planner:
             return True
         if node.op == "cumsum":
             return not self._rows.can_scan(domain_of(node))
-        if library.is_biased_product(node):
+        if library.is_biased_gemm(node):
             return not self.is_ready(node.args[0]) and len(self._users.get(node.args[0], ())) == 1
         return node.op == "conv" and not is_stencil(node)
 
     def _library_call(self, node: Node) -> Buffer:
-        code, operands = library.spell(node)
+        code, operands = library.to_torch(node)
         reads = [self.buffer(operand) for operand in operands]
         result = self._call(code, reads, node, self._plan.derive if node.constant else self._plan.steps)
         result.scratch = not node.constant

@@ -14,7 +14,7 @@ Users = dict[Node, list[Node]]
 Rule = Callable[[Node, Users], Node | None]
 
 _FP16_PEAK = 2.0**14  # leaves fp16's whole range below the largest value
-_SMALLEST_PRODUCT = 2**31  # multiply-adds; below this the extra passes cost more than fp16 saves
+_SMALLEST_GEMM = 2**31  # multiply-adds; below this the extra passes cost more than fp16 saves
 
 
 def rewrite(graph: Graph, rules: dict[str, Rule]) -> tuple[Graph, list[str]]:
@@ -159,12 +159,12 @@ def average_pool_into_convolution(node: Node, users: Users) -> Node | None:
     return convolution(x, blurred, replace(window, kernel=kernel, stride=pool.stride))
 
 
-def product_in_scaled_fp16(node: Node, users: Users) -> Node | None:
+def gemm_in_scaled_fp16(node: Node, users: Users) -> Node | None:
     """fp16 has TF32's mantissa at twice its speed. Scaling each row makes up for its range. Not exact: TF32 only."""
-    return _scaled_product(node, lambda *sides: [cast(side, torch.float16) for side in sides])
+    return _scaled_gemm(node, lambda *sides: [cast(side, torch.float16) for side in sides])
 
 
-def product_in_split_fp16(node: Node, users: Users) -> Node | None:
+def gemm_in_split_fp16(node: Node, users: Users) -> Node | None:
     """A high and a low fp16 part hold 22 of fp32's 24 bits. Three products of parts are faster than one in fp32."""
 
     def split(*sides: Node) -> list[Node]:
@@ -174,14 +174,14 @@ def product_in_split_fp16(node: Node, users: Users) -> Node | None:
         orders = [lows[0], highs[0], highs[0]], [highs[1], lows[1], highs[1]]
         return [joined(parts, torch.float16) for parts in orders]
 
-    return _scaled_product(node, split)
+    return _scaled_gemm(node, split)
 
 
-def _scaled_product(node: Node, to_fp16: Callable[[Node, Node], list[Node]]) -> Node | None:
+def _scaled_gemm(node: Node, to_fp16: Callable[[Node, Node], list[Node]]) -> Node | None:
     if node.op != "linear" or node.args[0].dtype != torch.float32 or not node.args[1].constant:
         return None
     x, weight = node.args
-    if x.numel * weight.shape[0] < _SMALLEST_PRODUCT or weight.shape[0] % 8 or weight.shape[1] % 8:
+    if x.numel * weight.shape[0] < _SMALLEST_GEMM or weight.shape[0] % 8 or weight.shape[1] % 8:
         return None
     if x.op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:]:
         (x,) = x.args  # so that the scale is found in the kernel of a norm over the same rows
@@ -214,5 +214,5 @@ EXACT_RULES: dict[str, Rule] = {
     "increasing operator moved past a maximum": pool_before_increasing,
     "scales and biases folded": fold_constants,
 }
-TF32_RULES: dict[str, Rule] = {"product in scaled fp16": product_in_scaled_fp16}
-FP32_RULES: dict[str, Rule] = {"product in split fp16": product_in_split_fp16}
+TF32_RULES: dict[str, Rule] = {"product in scaled fp16": gemm_in_scaled_fp16}
+FP32_RULES: dict[str, Rule] = {"product in split fp16": gemm_in_split_fp16}

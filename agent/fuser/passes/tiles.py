@@ -47,7 +47,7 @@ def conv_tiles(channels: int, folded: int, columns: int, depth: int, inputs: int
     for tile in tiles + _FEW_INPUT_CHANNELS * (inputs <= 16):
         taken = whole if whole_pixels else min(whole, tile.rows // folded)
         pixels = min(tile.pixels, tile.pixels * tile.rows // (taken * folded), power_of_two(columns))
-        sizes = {"CHANNELS": taken, "COLUMNS": max(32, pixels) * folded, "DEPTH": max(16, step >> tile.half_depth)}
+        sizes = {"BLOCK_M": taken, "BLOCK_N": max(32, pixels) * folded, "BLOCK_K": max(16, step >> tile.half_depth)}
         configs.append(
             sizes | {"PIXELS_FIRST": int(tile.pixels_first), "num_warps": tile.warps, "num_stages": tile.stages}
         )
@@ -55,7 +55,7 @@ def conv_tiles(channels: int, folded: int, columns: int, depth: int, inputs: int
 
 
 def pack_tiles(channels: int) -> list[Config]:
-    return [{"PIXELS": values // channels, "num_warps": warps} for values, warps in [(4096, 4), (8192, 8)]]
+    return [{"BLOCK_M": values // channels, "num_warps": warps} for values, warps in [(4096, 4), (8192, 8)]]
 
 
 def row_tiles(domain: Domain, loops: bool) -> list[Config]:
@@ -73,7 +73,7 @@ def row_tiles(domain: Domain, loops: bool) -> list[Config]:
             rows = values // columns
         rows = min(rows, power_of_two(domain.height))
         warps = max(1, min(32, rows * columns // 64, warps * math.ceil(rows * columns / max(values, 4096))))
-        configs.append({"ROWS": rows, "COLUMNS": columns, "num_warps": warps})
+        configs.append({"BLOCK_M": rows, "BLOCK_N": columns, "num_warps": warps})
     small = math.prod(domain.shape) < 2**20  # over in the time of a launch, whatever the tiles
     return _distinct(configs)[: 1 if small else None]
 
