@@ -41,7 +41,7 @@ def prepare(source, folder, language, training=True, precision="tf32"):
 def instantiate(program, model, arguments, folder, tiles=None):
     fused = load(program.source(tiles), folder).ModelNew(*arguments)
     fused.load_state_dict(model.state_dict())
-    return fused.to(next(iter(tree_leaves(program.case.inputs))).device).train(model.training)
+    return fused.to(next(iter(tree_leaves(program.example.inputs))).device).train(model.training)
 
 
 @torch.no_grad()
@@ -52,7 +52,7 @@ def check(source, folder, language, training=True, scale=1.0, choose=lambda conf
     exact = copy.deepcopy(model).double()
     truth = exact(*(value.double() if is_float else value for value, is_float in zip(inputs, floats, strict=True)))
     for program in programs:
-        tiles = {kernel.name: choose(kernel.configs) for kernel in program.plan.kernels}
+        tiles = {kernel.name: choose(kernel.configs) for kernel in program.schedule.kernels}
         fused = instantiate(program, model, arguments, folder, tiles)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             got = fused._fused(*copy.deepcopy(inputs))

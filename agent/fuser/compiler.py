@@ -7,69 +7,77 @@ from typing import Any
 import torch
 from torch import nn
 
-from agent.fuser.codegen.kernel import Config
-from agent.fuser.codegen.module import Case, assemble
+from agent.fuser.codegen.module import Example, write_module
 from agent.fuser.ir.graph import Declined, Graph
+from agent.fuser.ir.schedule import Config, Schedule
 from agent.fuser.passes import rewrite
-from agent.fuser.passes.planner import Plan, Planner, Strategy
-from agent.fuser.trace import export, trace
+from agent.fuser.passes.importing import import_model
+from agent.fuser.passes.planner import Strategy, plan
 from evaluator import Settings
 from evaluator.device.policy import HALF_TYPES
+
+_TYPES = {"triton": (torch.float32, torch.float16, torch.bfloat16), "cpp": (torch.float32,)}
 
 
 @dataclass(frozen=True)
 class Program:
+    """One way to compute a model. `approach` and `rewrites` are stored in the record of its kernel."""
+
     approach: str
     rewrites: list[str]
-    case: Case
+    example: Example
     graph: Graph
-    plan: Plan
+    schedule: Schedule
 
     def source(self, tiles: dict[str, Config] | None = None) -> str:
-        return assemble(self.case, self.graph, self.plan, tiles)
+        return write_module(self.example, self.graph, self.schedule, tiles)
 
 
 def compile_model(
     model: nn.Module, source: str, arguments: list[Any], inputs: list[Any], settings: Settings, language: str
 ) -> list[Program]:
     """The distinct programs, the most fused first. The last, with the library's convolutions, is the safest."""
-    half = HALF_TYPES.get(settings.precision)
-    if half and language == "cpp":
+    if language == "cpp" and settings.precision in HALF_TYPES:
         raise Declined("its C++ kernels are for fp32 only")
-    exported = export(model, inputs)
-    graph = trace(exported, model, {torch.float32, half or torch.float32})
-    case = Case(source, arguments, inputs, model.training if _depends_on_mode(model, inputs, exported) else None)
+    graph = import_model(model, inputs, _TYPES[language])
+    modes = (
+        [module.training for module in model.modules()] if _depends_on_mode(model, inputs, graph, language) else None
+    )
+    example = Example(source, type(model), arguments, inputs, modes)
     programs: dict[str, Program] = {}
-    for approach, rules, strategy in _approaches(settings, language, half is not None):
+    for approach, rules, strategy in _approaches(settings, language):
         rewritten, used = rewrite.rewrite(graph, rules)
-        program = Program(approach, used, case, rewritten, Planner(rewritten, strategy).plan())
-        if program.plan.kernels:
+        program = Program(approach, used, example, rewritten, plan(rewritten, strategy))
+        if program.schedule.kernels:
             programs[program.source()] = program
     if not programs:
-        raise Declined("the model has no operator that it can fuse")
+        halves = language == "cpp" and any(node.dtype in HALF_TYPES.values() for node in graph.nodes)
+        hint = " in fp32, the only type of its C++ kernels" if halves else ""
+        raise Declined(f"the model has no operator that it can fuse{hint}")
     return list(programs.values())
 
 
-def _approaches(
-    settings: Settings, language: str, half: bool
-) -> Iterator[tuple[str, dict[str, rewrite.Rule], Strategy]]:
+def _approaches(settings: Settings, language: str) -> Iterator[tuple[str, dict[str, rewrite.Rule], Strategy]]:
     """Where two give the same program, the later name stands."""
     exact = rewrite.EXACT_RULES
-    if language == "triton" and settings.tf32_products:
-        yield "fp16 products", exact | rewrite.TF32_RULES, Strategy(language, fuse_convolutions=True)
-    elif language == "triton" and not half:
-        fused = Strategy(language, fuse_convolutions=settings.tf32_convolutions)
-        yield "split products", exact | rewrite.FP32_RULES, fused
-    if language == "triton" and (settings.tf32_convolutions or half):
-        yield "whole chain, recomputed", exact, Strategy(language, fuse_convolutions=True, recompute=True)
-        yield "whole chain", exact, Strategy(language, fuse_convolutions=True)
+    if language == "triton":
+        # An implicit GEMM has 16-bit operands, which fp32 may become only where TF32 is allowed.
+        types = (*HALF_TYPES.values(), torch.float32) if settings.tf32_convolutions else (*HALF_TYPES.values(),)
+        if settings.tf32_products:
+            yield "fp16 products", exact | rewrite.TF32_RULES, Strategy(language, types)
+        elif settings.precision not in HALF_TYPES:
+            yield "split products", exact | rewrite.FP32_RULES, Strategy(language, types)
+        yield "whole chain, recomputed", exact, Strategy(language, types, recompute=True)
+        yield "whole chain", exact, Strategy(language, types)
     yield "fused tail", exact, Strategy(language)
 
 
-def _depends_on_mode(model: nn.Module, inputs: list[Any], exported: torch.export.ExportedProgram) -> bool:
+def _depends_on_mode(model: nn.Module, inputs: list[Any], graph: Graph, language: str) -> bool:
     modes = {module: module.training for module in model.modules()}
     try:
-        return export(model.train(not model.training), inputs).graph_module.code != exported.graph_module.code
+        for module, training in modes.items():
+            module.training = not training
+        return import_model(model, inputs, _TYPES[language]) != graph
     except Declined:
         return True
     finally:

@@ -38,7 +38,7 @@ def _tune_all(programs: list[Program], model: nn.Module, inputs: list[Any], devi
     tuned, notes = [], []
     for program in programs:
         try:
-            tuned.append((program, tune(program.source(), program.plan.kernels, twin, inputs, device)))
+            tuned.append((program, tune(program.source(), program.schedule.kernels, twin, inputs, device)))
         except Exception as error:
             notes.append(f"The fuser's '{program.approach}' does not run: {type(error).__name__}: {str(error)[-300:]}")
     with device.hold("shared"):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from agent.fuser.codegen.kernel import Config, Kernel
+from agent.fuser.ir.schedule import Config, Kernel
 from evaluator.device.base import Device
 from evaluator.runner.loading import run_module
 

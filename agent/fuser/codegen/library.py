@@ -6,30 +6,23 @@ from agent.fuser.ir.operators import POINTWISE, REDUCTIONS
 _FUNCTIONAL = "torch.nn.functional"
 
 
-def is_biased_gemm(node: Node) -> bool:
-    """The library adds a product's bias for nothing, so that alone is no reason for a kernel."""
-    return (
-        node.op == "add"
-        and node.args[0].op == "linear"
-        and (node.args[1].shape == node.shape[-1:] and node.args[1].dtype == node.args[0].args[0].dtype == node.dtype)
-    )
+def to_torch(node: Node) -> str:
+    """Code with `{0}` for the first of the node's `library_operands`, and so on."""
+    if node.is_biased_gemm:
+        return f"{_FUNCTIONAL}.linear({{0}}, {{1}}, {{2}})"
+    return _pointwise(node) if node.is_pointwise else _code(node)
 
 
-def to_torch(node: Node) -> tuple[str, list[Node]]:
-    """Code with `{0}` for operand 0, and the operands."""
-    if is_biased_gemm(node):
-        return f"{_FUNCTIONAL}.linear({{0}}, {{1}}, {{2}})", [*node.args[0].args, node.args[1]]
-    if node.is_pointwise:
-        return _pointwise(node)
-    return _code(node), list(node.args)
+def _pointwise(node: Node) -> str:
+    operands = node.library_operands
 
+    def text(arg: Node) -> str:
+        if arg not in operands:
+            return f"float('{arg.detail}')"
+        return f"{{{operands.index(arg)}}}" + ("" if arg.dtype.is_floating_point else ".float()")
 
-def _pointwise(node: Node) -> tuple[str, list[Node]]:
-    operands = list(dict.fromkeys(arg for position, arg in enumerate(node.args) if arg.op != "scalar" or position == 0))
-    texts = [f"{{{operands.index(arg)}}}" if arg in operands else f"float('{arg.detail}')" for arg in node.args]
-    texts = [text + ".float()" * (not arg.dtype.is_floating_point) for text, arg in zip(texts, node.args, strict=True)]
-    expand = f".expand({list(node.shape)})" * (node.op == "copy")
-    return f"({POINTWISE[node.op].torch.format(*texts)}).to({node.dtype}){expand}", operands
+    code = f"({POINTWISE[node.op].torch.format(*map(text, node.args))}).to({node.dtype})"
+    return f"{code}.expand({list(node.shape)})" if node.op == "copy" else code
 
 
 def _code(node: Node) -> str:
@@ -38,7 +31,7 @@ def _code(node: Node) -> str:
         return REDUCTIONS[node.op].torch.format("{0}", list(detail))
     match node.op:
         case "scalar":
-            return f"torch.tensor(float('{detail}'), device=device)"
+            return f"torch.full((), float('{detail}'), device=device)"
         case "reshape":
             return f"{{0}}.reshape({list(node.shape)})"
         case "permute":
@@ -67,6 +60,8 @@ def _code(node: Node) -> str:
             )
             return f"torch.convolution({{0}}, {{1}}, None, {', '.join(map(str, geometry))})"
         case "max_pool" | "avg_pool":
-            geometry = (detail.kernel, detail.stride, detail.padding) + (detail.dilation,) * (node.op == "max_pool")
-            return f"{_FUNCTIONAL}.{node.op}{len(detail.kernel)}d({{0}}, {', '.join(map(str, geometry))})"
+            window = f"{detail.kernel}, {detail.stride}, {detail.padding}"
+            if node.op == "max_pool":
+                window += f", {detail.dilation}"
+            return f"{_FUNCTIONAL}.{node.op}{len(detail.kernel)}d({{0}}, {window})"
     return detail

@@ -1,13 +1,52 @@
-"""A convolution as one matrix product: which packed input each output needs, and which weight goes with it.
+"""How kernels lay their threads over tensors: as rows and columns, or as a convolution's implicit GEMM.
 
+For a convolution, an `Axis` says which packed input each output needs, and which weight goes with it.
 A transposed convolution of stride s is s ordinary convolutions per dimension, one for each phase of the output.
 """
 
 import math
 from dataclasses import dataclass
 
-from agent.fuser.ir.graph import Node
-from agent.fuser.ir.index import Index
+from agent.fuser.ir.graph import Node, Shape
+from agent.fuser.ir.index import Index, Position, unflat
+
+
+@dataclass(frozen=True)
+class Domain:
+    """A tensor seen as a matrix, whose rows a kernel shares out among its blocks or threads."""
+
+    shape: Shape
+    columns: tuple[int, ...]  # the dimensions that make up a row
+    reduces: bool
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[dim] for dim in self.columns)
+
+    @property
+    def height(self) -> int:
+        return math.prod(self.shape) // self.width
+
+    @property
+    def lanes(self) -> int:
+        """How many neighbouring rows lie side by side in memory."""
+        return math.prod(self.shape[self.columns[-1] + 1 :]) if self.columns else 1
+
+    def position(self, row: Index, column: Index | None) -> Position:
+        """Without a column, the position in a reduction's result."""
+        kept = [dim for dim in range(len(self.shape)) if dim not in self.columns]
+        indices = dict(zip(kept, unflat(row, [self.shape[dim] for dim in kept]), strict=True))
+        if column is not None:
+            indices |= zip(self.columns, unflat(column, [self.shape[dim] for dim in self.columns]), strict=True)
+        return tuple(indices.get(dim, Index()) for dim in range(len(self.shape)))
+
+
+def domain_of(reduction: Node) -> Domain:
+    return Domain(reduction.args[0].shape, reduction.detail, reduces=True)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -35,7 +74,7 @@ class Axis:
 
     @property
     def folded(self) -> int:
-        """The phases that one product computes together, as extra output channels."""
+        """The phases that one GEMM computes together, as extra output channels."""
         return self.phases if self.in_tile else 1
 
     @property
@@ -71,7 +110,7 @@ class Axis:
         return last.high + (self.taps - 1) * self.tap_step + 1
 
     def first_read(self, column: Index, within: Index) -> Index:
-        """The packed position of the first tap, for a column of the product and a position within its step."""
+        """The packed position of the first tap, for a column of the GEMM and a position within its step."""
         if self.phases == 1:
             return (column * self.step + within) * (1 if self.transposed else self.stride)
         if self.in_tile:
@@ -99,6 +138,24 @@ class Axis:
     def _first(self, phase: int) -> int:
         """The lowest input that output `phase` reads. Folded phases share their reads."""
         return math.ceil(((0 if self.in_tile else phase) + self.padding - self._reach) / self.stride)
+
+
+@dataclass(frozen=True)
+class ImplicitGemm:
+    """A convolution, and those parts of its epilogue that shape its tiles."""
+
+    conv: Node
+    pool: Node | None = None
+    reduces_channels: bool = False  # then one tile must hold all channels
+
+    @property
+    def axes(self) -> list[Axis]:
+        return axes_of(self.conv, self.pool)
+
+    @property
+    def space(self) -> Shape:
+        """The spatial shape after the pool."""
+        return (self.pool or self.conv).shape[2:]
 
 
 def axes_of(conv: Node, pool: Node | None) -> list[Axis]:

@@ -12,6 +12,8 @@ from agent.fuser.ir.operators import POINTWISE, REDUCTIONS
 
 Shape = tuple[int, ...]
 VIEWS = ("reshape", "permute", "slice")
+EFFECTS = ("random", "update", "check")
+CALLS = ("call", "alias", *EFFECTS)
 
 
 class Declined(Exception):
@@ -33,12 +35,12 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`detail` depends on `op`:
+    """A tensor, and the operator that computes it. `detail` depends on `op`:
 
     input, weight: its Python expression      scalar: its value           call: Python code, `{0}` for argument 0
     a reduction, cumsum: the dimensions       cat: the dimension          conv, max_pool, avg_pool: a Window
-    random, update: as for call, but run every time                       joined: nothing
-    permute: the order                        slice: (dim, start, step)   linear, reshape, pointwise: nothing
+    permute: the order                        slice: (dim, start, step)   linear, reshape, joined, pointwise: nothing
+    alias: a call whose result may share memory with argument 0           random, update, check: a call that always runs
     """
 
     op: str
@@ -59,6 +61,31 @@ class Node:
     @property
     def is_reduction(self) -> bool:
         return self.op in REDUCTIONS
+
+    @property
+    def is_stencil(self) -> bool:
+        """A pool or a small depthwise convolution, which a kernel unrolls over its window."""
+        if self.op != "conv":
+            return self.op in ("max_pool", "avg_pool")
+        depthwise = self.detail.groups == self.shape[1] == self.args[0].shape[1] > 1
+        return depthwise and not self.detail.transposed and math.prod(self.detail.kernel) <= 49
+
+    @property
+    def is_biased_gemm(self) -> bool:
+        """A GEMM plus a bias, which the library adds for nothing."""
+        if self.op != "add" or self.args[0].op != "linear":
+            return False
+        gemm, bias = self.args
+        return bias.shape == self.shape[-1:] and bias.dtype == gemm.args[0].dtype == self.dtype
+
+    @property
+    def library_operands(self) -> list["Node"]:
+        """The tensors that PyTorch needs to compute this node in one call."""
+        if self.is_biased_gemm:
+            return [*self.args[0].args, self.args[1]]
+        if self.is_pointwise:  # numbers are written into the call, but the first operand must be a tensor
+            return list(dict.fromkeys([self.args[0], *(arg for arg in self.args if arg.op != "scalar")]))
+        return list(self.args)
 
     @property
     def base(self) -> "Node":
@@ -89,9 +116,14 @@ _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 
 def make(op: str, args: Iterable[Node], shape: Iterable[int], dtype: torch.dtype, detail: Any = None) -> Node:
     args, shape = tuple(args), tuple(shape)
-    constant = op not in ("input", "random", "update") and all(arg.constant for arg in args)
+    constant = op != "input" and op not in EFFECTS and all(arg.constant for arg in args)
     key = (op, *map(id, args), shape, dtype, repr(detail))
     return _interned.setdefault(key, Node(op, args, shape, dtype, detail, constant))
+
+
+def call(code: str, node: Node) -> Node:
+    """A line of PyTorch that keeps a node's shape and type."""
+    return make("call", [node], node.shape, node.dtype, code)
 
 
 def scalar(value: float) -> Node:
@@ -109,6 +141,13 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype == dtype or node.op == "scalar":
         return node
     return pointwise("copy", node, dtype=dtype)
+
+
+def rounded(node: Node, dtype: torch.dtype) -> Node:
+    """A cast only sets the type in which a value is stored. This rounds it to that type even inside a kernel."""
+    op = {torch.float16: "to_fp16", torch.bfloat16: "to_bf16"}.get(dtype)
+    stored = node.dtype == dtype and node.base.op in ("input", "weight", op)
+    return pointwise(op, node, dtype=dtype) if op and not stored else node
 
 
 def reduce(op: str, node: Node, dims: Iterable[int]) -> Node:
@@ -164,10 +203,15 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
 
 @dataclass(frozen=True)
 class Graph:
-    inputs: list[str]  # the name of each argument of forward()
+    """What forward() computes. Equal nodes are one object, so two graphs are equal if they compute the same way."""
+
+    inputs: list[str]  # a name for each leaf of forward()'s arguments
     outputs: list[Node]
     returns: str  # Python code, with `{0}` for output 0
-    effects: list[Node] = field(default_factory=list)  # calls that draw random numbers or update a buffer, in order
+    output_memory: list[int | None]  # equal for outputs that share memory, and None for a view of an input or weight
+    effects: list[Node]  # calls that draw random numbers, check an input or update a tensor, in order
+    layout_matters: bool  # the result depends on the inputs' strides, or on their being apart in memory
+    weights: dict[str, torch.Tensor] = field(compare=False)  # the model's tensors that it uses, by their code
 
     @property
     def nodes(self) -> list[Node]:
@@ -175,7 +219,7 @@ class Graph:
 
     def users(self) -> dict[Node, list[Node]]:
         """A graph output counts as its own user."""
-        users: dict[Node, list[Node]] = {node: [node] * (node in self.outputs) for node in self.nodes}
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes} | {node: [node] for node in self.outputs}
         for node in list(users):
             for arg in dict.fromkeys(node.args):
                 users[arg].append(node)

@@ -25,7 +25,9 @@ class DivMod:
 
     def code(self, divide: str) -> str:
         text = self.base.name if isinstance(self.base, Variable) else f"({self.base.code(divide)})"
-        return text + f" {divide} {self.divisor}" * (self.divisor > 1) + f" % {self.size}" * self.wraps
+        if self.divisor > 1:
+            text += f" {divide} {self.divisor}"
+        return f"{text} % {self.size}" if self.wraps else text
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,10 @@ class Index:
         )
 
     def code(self, divide: str = "//") -> str:
-        parts = [part.code(divide) + f" * {factor}" * (factor != 1) for part, factor in self.terms]
-        text = " + ".join(parts + [str(self.constant)] * (self.constant != 0 or not parts))
-        return text.replace("+ -", "- ")
+        parts = [part.code(divide) + (f" * {factor}" if factor != 1 else "") for part, factor in self.terms]
+        if self.constant or not parts:
+            parts.append(str(self.constant))
+        return " + ".join(parts).replace("+ -", "- ")
 
 
 Position = tuple[Index, ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Operator:
-    """How Triton, C++ and PyTorch spell it. Names with an underscore are helpers from the templates."""
+    """A pointwise operator's code in Triton, C++ and PyTorch. Underscores mark helpers from the templates."""
 
     triton: str
     cpp: str
@@ -35,6 +35,8 @@ POINTWISE = {
     "neg": _everywhere("-{0}"),
     "square": _everywhere("{0} * {0}"),
     "to_fp16": Operator("{0}.to(tl.float16).to(tl.float32)", "float(_Float16({0}))", "{0}.half()"),
+    "to_bf16": Operator("{0}.to(tl.bfloat16).to(tl.float32)", "float(__bf16({0}))", "{0}.bfloat16()"),
+    "minus_peak": Operator("_minus_peak({0}, {1})", "_minus_peak({0}, {1})", "{0} - {1}"),
     "abs": Operator("tl.abs({0})", "fabsf({0})", "torch.abs({0})"),
     "exp": Operator("_exp({0})", "expf({0})", "torch.exp({0})", increasing=True),
     "log": Operator("tl.log({0})", "logf({0})", "torch.log({0})"),
@@ -61,6 +63,8 @@ POINTWISE = {
 
 @dataclass(frozen=True)
 class Reduction:
+    """A reduction's code. C++ builds its loop from `combine` and `identity`."""
+
     combine: str  # the pointwise operator that joins two partial results
     identity: float
     triton: str  # of a tile `{0}` along axis `{1}`

@@ -74,7 +74,7 @@ def _dims(x: Node, dims: int | Sequence[int] | None) -> list[int]:
 
 
 def _reduction(op: str) -> Callable[..., Node]:
-    # The tracer gives the result its final shape, so `keepdim` needs no care here.
+    # The importer gives the result its final shape, so `keepdim` needs no care here.
     return lambda x, dims=None, *_: reduce(op, x, _dims(x, None if isinstance(dims, torch.dtype) else dims))
 
 
@@ -129,8 +129,14 @@ def _cross_entropy(x: Node, target: Node, weight: Any, reduction: int, ignored: 
     picked = reduce("sum", pointwise("where", pointwise("eq", classes, target), x, 0), [1])
     counted = pointwise("ne", target, ignored)
     loss = pointwise("log", reduce("sum", pointwise("exp", x - peak), [1])) + (peak - picked)
+    loss = pointwise("where", pointwise("eq", clamp(target, 0, x.shape[1] - 1), target), loss, math.nan)
     loss = pointwise("where", counted, loss, 0)
     return [loss, reduce("sum", loss, [0]) / reduce("sum", counted, [0]), reduce("sum", loss, [0])][reduction]
+
+
+def label_check(x: Node, target: Node, weight: Any, reduction: int, ignored: int, smoothing: float) -> Node:
+    """The error that PyTorch's cross entropy raises for a label that is no class."""
+    return make("check", [target], (), torch.float32, f"_check_labels({{0}}, {x.shape[1]}, {ignored})")
 
 
 def _normalised(x: Node, mean: Node | None, variance: Node, eps: float, weight: Node | None, bias: Node | None) -> Node:
@@ -243,7 +249,8 @@ def _conv(
 ) -> Node | None:
     rank, kernel = len(weight.shape) - 2, weight.shape[2:]
     if isinstance(padding, str):
-        spans = [d * (k - 1) * (padding == "same") for k, d in zip(kernel, _each(dilation, rank), strict=True)]
+        pairs = zip(kernel, _each(dilation, rank), strict=True)
+        spans = [d * (k - 1) if padding == "same" else 0 for k, d in pairs]
         if any(span % 2 for span in spans):
             return None
         padding = [span // 2 for span in spans]
@@ -264,8 +271,8 @@ def _conv_transpose(
 def _linear(x: Node, weight: Node, bias: Node | None) -> Node | None:
     if len(weight.shape) != 2:
         return None
-    product = make("linear", [x, weight], (*x.shape[:-1], weight.shape[0]), x.dtype)
-    return product if bias is None else product + bias
+    gemm = make("linear", [x, weight], (*x.shape[:-1], weight.shape[0]), x.dtype)
+    return gemm if bias is None else gemm + bias
 
 
 def _matmul(x: Node, y: Node) -> Node | None:
@@ -273,8 +280,8 @@ def _matmul(x: Node, y: Node) -> Node | None:
 
 
 def _addmm(bias: Node, x: Node, y: Node, beta: float, alpha: float) -> Node | None:
-    product = _matmul(x, y) if beta == alpha == 1 else None
-    return product and product + bias
+    gemm = _matmul(x, y) if beta == alpha == 1 else None
+    return gemm and gemm + bias
 
 
 def _transpose(x: Node, first: int = 0, second: int = -1) -> Node:
@@ -306,16 +313,18 @@ def _cat(parts: list[Node], dim: int) -> Node | None:
 
 
 def _unchanged(x: Node, *_: Any) -> Node:
-    """The tracer gives each result the shape and the type that PyTorch gave it."""
+    """The importer gives each result the shape and the type that PyTorch gave it."""
     return x
 
 
+COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
+CASTS = ("to", "_to_copy", "type_as")
 _AS_THEY_ARE = (
     *("mul", "neg", "square", "abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "erf", "where", "maximum", "minimum"),
-    *("sigmoid", "tanh", "expm1", "mish", "gt", "ge", "lt", "le", "eq", "ne"),
+    *("sigmoid", "tanh", "expm1", "mish", *COMPARISONS),
 )
 UNCHANGED = (
-    *("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "to", "_to_copy", "type_as"),
+    *("clone", "contiguous", "detach", "alias", "lift_fresh", *CASTS),
     *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
 )
 LOWERINGS: dict[str, Callable[..., Any]] = {
@@ -325,6 +334,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "rsub": lambda x, y, alpha=1: pointwise("sub", y, _scaled(x, alpha)),
     "div": lambda x, y, rounding=None: None if rounding else x / y,
+    "dropout": lambda x, share, training: None if training and share else x,
     "reciprocal": lambda x: pointwise("div", 1, x),
     "pow": _power,
     "masked_fill": lambda x, mask, value: pointwise("where", mask, value, x),

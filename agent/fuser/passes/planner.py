@@ -1,85 +1,81 @@
-"""Decides which values reach memory, and which kernel or library call puts each one there.
+"""Decides which values reach memory, and which kernel or library call puts each one there. The result is a Schedule.
 
-A value is computed when something needs it in memory. Everything between such values is inlined into a kernel.
+Design note. Fusion is the default: a value gets a buffer only when something needs it in memory, and all that lies
+between two such values is inlined into one kernel. These need memory:
+
+- the graph's outputs, and the operands and results of library calls, such as GEMMs;
+- an operand that is broadcast, and a reduction that runs along other rows than the kernel that uses it;
+- a value that would cost too much to inline again. This keeps the source linear in the depth of the model.
+
+The planner walks the graph once, in order. On the way it follows each convolution's epilogue: the pointwise operators,
+one pool and the reductions over channels that can be applied to a tile of the implicit GEMM. A reduction over space
+ends an epilogue with partial results, and is replaced by a small reduction of those. A long reduction with few rows is
+split in the same way.
+
+`buffer(node)` schedules a node. It picks the kind of kernel, and a builder inlines the node's inputs into that
+kernel's body (inlining.py). The builder asks for the buffers that it must load, which schedules their producers first.
+A finished kernel still offers its reductions: a later request for one adds a store to it instead of a launch.
+
+Whatever depends on weights alone goes to a second list of steps, whose results are kept between calls.
 """
 
 import itertools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
-from agent.fuser.codegen import library
-from agent.fuser.codegen.conv import MOST_CHANNELS_IN_TILE, Chain, ConvKernel
-from agent.fuser.codegen.cpp_rows import CppRows
-from agent.fuser.codegen.kernel import Buffer, Kernel, inlined, is_stencil, stem_of, summand
-from agent.fuser.codegen.pack import PackKernel
-from agent.fuser.codegen.rows import domain_of, write_rows
-from agent.fuser.codegen.triton_rows import TritonRows
-from agent.fuser.ir.geometry import axes_of, can_fuse_pool
-from agent.fuser.ir.graph import VIEWS, Graph, Node, Shape, in_order, make, reduce
-from agent.fuser.passes import split_reductions
+from agent.fuser.ir.geometry import ImplicitGemm, axes_of, can_fuse_pool, domain_of
+from agent.fuser.ir.graph import CALLS, VIEWS, Graph, Node, Shape, call, in_order, make, reduce
+from agent.fuser.ir.loops import Buffer
+from agent.fuser.ir.schedule import Kernel, LibraryCall, PackKernel, Schedule, Step
+from agent.fuser.passes import buffers, split_reductions
+from agent.fuser.passes.implicit_gemm import MOST_CHANNELS_IN_TILE, ConvBuilder, PackBuilder
+from agent.fuser.passes.inlining import KernelBuilder, inlined, stem_of, summand
+from agent.fuser.passes.rows import RowBuilder, build_rows, fits_in_registers
+
+_MOST_INLINED = 80  # operators behind one value
+_MOST_READS_AGAIN = 3  # with more tensors than this behind a value, storing it moves less memory than recomputing it
 
 
 @dataclass(frozen=True)
 class Strategy:
+    """The choices that tell one program for a graph from another."""
+
     language: str
-    fuse_convolutions: bool = False
+    implicit_gemm_types: tuple[torch.dtype, ...] = ()  # the library does the convolutions of other types
     recompute: bool = False  # after a norm's statistics, convolve again instead of storing the result and reading it
 
 
-@dataclass(frozen=True)
-class Call:
-    """A line of PyTorch."""
-
-    code: str
-    reads: list[Buffer]
-    result: Buffer | None
-    always: bool = False  # even if its result is not needed
+def plan(graph: Graph, strategy: Strategy) -> Schedule:
+    return _Planner(graph, strategy).schedule()
 
 
-Step = Call | Kernel
-
-
-@dataclass
-class Plan:
-    steps: list[Step] = field(default_factory=list)
-    derive: list[Step] = field(default_factory=list)  # on weights alone, so cached between calls
-    weights: list[Buffer] = field(default_factory=list)
-    outputs: list[Buffer] = field(default_factory=list)
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        return [step for step in self.steps if isinstance(step, Kernel)]
-
-
-class Planner:
+class _Planner:
     def __init__(self, graph: Graph, strategy: Strategy) -> None:
         self._graph, self._strategy, self._users = graph, strategy, graph.users()
-        self._rows = TritonRows if strategy.language == "triton" else CppRows
-        self._plan = Plan()
+        self._forward: list[Step] = []
+        self._derive: list[Step] = []
+        self._weights: list[Buffer] = []
         self._buffers: dict[Node, Buffer] = {}
         self._contiguous: dict[Buffer, Buffer] = {}
-        self._offers: dict[Node, Kernel] = {}
+        self._offers: dict[Node, RowBuilder] = {}
+        self._computed: set[Node] = set()  # inlined into some finished kernel
         self._replaced: dict[Node, Node] = {}
-        self._chains: dict[Node, Chain] = {}  # a convolution itself and the nodes that its kernel can go on to compute
+        self._epilogues: dict[Node, ImplicitGemm] = {}  # by each node that the GEMM's kernel can compute
         self._packs: dict[tuple[object, ...], PackKernel] = {}
         self._reductions = [node for node in self._users if node.is_reduction]
         self._numbers = itertools.count()
 
-    def plan(self) -> Plan:
-        updates = [node for node in self._graph.effects if node.op == "update"]
+    def schedule(self) -> Schedule:
         for node in self._graph.nodes:
-            if not node.constant and node not in updates:
+            if not node.constant and node.op != "update":
                 self._visit(node)
-        for node in self._graph.outputs:
-            shared = node.constant or node.base.op == "input"  # the caller may write to what it gets
-            buffer = self.buffer(node)
-            self._plan.outputs.append(self._call("{0}.clone()", [buffer], node, self._plan.steps) if shared else buffer)
-        operands = [[self.buffer(arg) for arg in node.args] for node in updates]
-        self._plan.steps += [
-            Call(node.detail, reads, None, always=True) for node, reads in zip(updates, operands, strict=True)
-        ]
-        return self._plan
+        outputs = self._outputs()
+        updates = self._updates()
+        self._forward += updates
+        for number, kernel in enumerate(step for step in self._forward if isinstance(step, Kernel)):
+            kernel.name = f"{kernel.kind}_kernel_{number}"
+        return buffers.finish(self._strategy.language, self._forward, self._derive, outputs, self._weights)
 
     def is_ready(self, node: Node) -> bool:
         return node in self._buffers or node in self._offers or node.constant or node.op == "input"
@@ -93,12 +89,13 @@ class Planner:
     def contiguous(self, node: Node) -> Buffer:
         buffer = self.buffer(node)
         if not buffer.contiguous and buffer not in self._contiguous:
-            copy = self._contiguous[buffer] = replace(
-                self.allocate(stem_of(node), node.shape, node.dtype), view_of=buffer
-            )
-            steps = self._plan.derive if node.constant and node.op != "weight" else self._plan.steps
-            # Inputs and weights come first, so that a value added to an earlier kernel can read them.
-            steps.insert(0 if node.op in ("input", "weight") else len(steps), Call("{0}.contiguous()", [buffer], copy))
+            copy = replace(self.allocate(stem_of(node), node.shape, node.dtype), view_of=buffer)
+            step = LibraryCall(call("{0}.contiguous()", node), reads=[buffer], writes=[copy])
+            if node.op in ("input", "weight"):  # first, so that a store added to an earlier kernel can read them
+                self._forward.insert(0, step)
+            else:
+                (self._derive if node.constant else self._forward).append(step)
+            self._contiguous[buffer] = copy
         return self._contiguous.get(buffer, buffer)
 
     def buffer(self, node: Node) -> Buffer:
@@ -107,64 +104,127 @@ class Planner:
             self._buffers[node] = self._materialise(node)
         return self._buffers[node]
 
+    def _outputs(self) -> list[Buffer]:
+        """Outputs share memory with each other, and with inputs and weights, only where the model's own do."""
+        owners: dict[Buffer, int] = {}
+        outputs = []
+        for node, memory in zip(self._graph.outputs, self._graph.output_memory, strict=True):
+            buffer = self.buffer(node)
+            as_it_is = memory is None or (buffer.root.scratch and owners.setdefault(buffer.root, memory) == memory)
+            outputs.append(buffer if as_it_is else self._clone(node))
+        return outputs
+
+    def _updates(self) -> list[Step]:
+        """These come last, when all that needs the old values has read them. One may overwrite another's operand."""
+        updates = [node for node in self._graph.effects if node.op == "update"]
+        targets = {self.buffer(node.args[0]) for node in updates}
+        steps: list[Step] = []
+        for node in updates:
+            operands = [
+                self._clone(arg) if self.buffer(arg).root in targets else self.buffer(arg) for arg in node.args[1:]
+            ]
+            steps.append(LibraryCall(node, reads=[self.buffer(node.args[0]), *operands]))
+        return steps
+
+    def _clone(self, node: Node) -> Buffer:
+        return self._call(call("{0}.clone()", node), [self.buffer(node)], self._forward)
+
     def _visit(self, node: Node) -> None:
-        """In the graph's order: extend or end the chains that reach this node, and run it if the library must."""
-        if node in self._replaced or self._extend_chain(node):
+        """Extend or end the epilogues that reach this node, and schedule it now if no kernel can inline it."""
+        if node in self._replaced:
             return
-        if node.is_reduction and self._reduce_in_chain(node):
+        self._store_costly_operands(node)
+        if self._extend_epilogue(node) or (node.is_reduction and self._reduce_in_epilogue(node)):
             return
         for arg in node.args:
-            if self._chain(arg):
+            if self._gemm_behind(arg):
                 self.buffer(arg)
-        if node.op == "conv" and self._can_fuse(node):
-            self._chains[node] = Chain(node)
+        if node.op == "conv" and self._suits_implicit_gemm(node):
+            self._epilogues[node] = ImplicitGemm(node)
         elif node.is_reduction and not self.is_ready(node):
             self._replace(split_reductions.in_stages(node, self._reductions, self._strategy.language))
-        elif node.op in ("call", "random") or (node.op == "cumsum" and not self._rows.can_scan(domain_of(node))):
+        elif node.op in CALLS or (node.op == "cumsum" and self._stays_in_library(node)):
             self.buffer(node)
+        elif node.op in ("linear", "conv") and not node.is_stencil:  # the call waits, in case a bias follows
+            self.buffer(node.args[0])
 
-    def _chain(self, node: Node) -> Chain | None:
-        """The chain of a node, unless every path back to its convolution now passes through memory."""
-        if node not in self._chains or self.is_ready(node) or node in self._replaced:
+    def _store_costly_operands(self, node: Node) -> None:
+        for arg in node.args:
+            if self.is_ready(arg.base):
+                continue
+            recomputed = arg in self._computed and node not in self._computed and node.is_pointwise
+            if (recomputed and self._full_reads(arg) > _MOST_READS_AGAIN) or self._work(arg) > _MOST_INLINED:
+                self.buffer(arg.base)
+
+    def _full_reads(self, node: Node) -> int:
+        """The tensors of a node's size that a kernel must read to inline it."""
+        operands = {arg.base for found in inlined(node, self) for arg in found.args}
+        return sum(1 for arg in operands if arg.numel >= node.numel and self.is_ready(arg))
+
+    def _work(self, node: Node) -> int:
+        """The operators that inlining a node takes. Those behind a cat, slice or permute count once for each use."""
+        seen: set[Node] = set()
+        pending, again = [node], 0
+        while pending:
+            current = self.resolve(pending.pop())
+            if current in seen or self.is_ready(current):
+                continue
+            seen.add(current)
+            if current.op in ("cat", "slice", "permute"):
+                again += sum(map(self._work, current.args))
+            elif current.op not in ("linear", "conv") or current.is_stencil:
+                pending += current.args
+        return len(seen) + again
+
+    def _gemm_behind(self, node: Node) -> ImplicitGemm | None:
+        """The GEMM in whose epilogue a node lies, unless every path back to it now passes through memory."""
+        if node not in self._epilogues:
             return None
-        chain = self._chains[node]
-        return chain if node is chain.conv or any(map(self._chain, node.args)) else None
+        gemm, pending, seen = self._epilogues[node], [node], set()
+        while pending:
+            current = pending.pop()
+            if current in seen or current not in self._epilogues or self.is_ready(current) or current in self._replaced:
+                continue
+            if current is gemm.conv:
+                return gemm
+            seen.add(current)
+            pending += current.args
+        return None
 
-    def _extend_chain(self, node: Node) -> bool:
-        chains = [chain for arg in node.args if (chain := self._chain(arg))]
-        if not chains:
+    def _extend_epilogue(self, node: Node) -> bool:
+        gemms = [gemm for arg in node.args if (gemm := self._gemm_behind(arg))]
+        if not gemms:
             return False
-        chain = replace(chains[0], mixes_channels=any(each.mixes_channels for each in chains))
-        batch, channels = chain.conv.shape[:2]
-        for arg in node.args:  # a kernel has one convolution, so any other chain ends here
-            if (other := self._chain(arg)) and (other.conv, other.pool) != (chain.conv, chain.pool):
+        gemm = replace(gemms[0], reduces_channels=any(each.reduces_channels for each in gemms))
+        batch, channels = gemm.conv.shape[:2]
+        for arg in node.args:  # a kernel has one mainloop, so any other epilogue ends here
+            if (other := self._gemm_behind(arg)) and (other.conv, other.pool) != (gemm.conv, gemm.pool):
                 self.buffer(arg)
-        if node.is_pointwise and node.shape in ((batch, channels, *chain.space), (batch, 1, *chain.space)):
-            self._chains[node] = chain
+        if node.is_pointwise and node.shape in ((batch, channels, *gemm.space), (batch, 1, *gemm.space)):
+            self._epilogues[node] = gemm
         elif node.is_reduction and node.detail == (1,) and channels <= MOST_CHANNELS_IN_TILE:
-            self._chains[node] = replace(chain, mixes_channels=True)
-        elif node.op in ("max_pool", "avg_pool") and chain.pool is None and can_fuse_pool(chain.conv, node):
-            self._chains[node] = replace(chain, pool=node)
-        return node in self._chains
+            self._epilogues[node] = replace(gemm, reduces_channels=True)
+        elif node.op in ("max_pool", "avg_pool") and gemm.pool is None and can_fuse_pool(gemm.conv, node):
+            self._epilogues[node] = replace(gemm, pool=node)
+        return node in self._epilogues
 
-    def _reduce_in_chain(self, node: Node) -> bool:
+    def _reduce_in_epilogue(self, node: Node) -> bool:
         """A reduction over all of space leaves partial results, which a small kernel finishes."""
         (x,) = node.args
         space = {dim for dim in range(2, len(x.shape)) if x.shape[dim] > 1}
-        if not (chain := self._chain(x)) or not space or not space <= set(node.detail):
+        if not (gemm := self._gemm_behind(x)) or not space or not space <= set(node.detail):
             return False
         mean, variance = reduce("mean", x, node.detail), reduce("var", x, node.detail)
         moments = node in (mean, variance) and variance in self._reductions
-        kernel = self._conv_kernel(chain)
+        builder = self._conv_builder(gemm)
         if not self._strategy.recompute and not set(self._users[x]) <= ({mean, variance} if moments else {node}):
-            kernel.store(x)
-        partials = [self._adopt(buffer) for buffer in kernel.store_partials(x, "var" if moments else node.op)]
-        self._add(kernel)
-        self._replace(
-            split_reductions.finish_moments(mean, variance, *partials)
-            if moments
-            else split_reductions.finish(node, *partials)
-        )
+            builder.store_result(x)
+        partials = [self._adopt(buffer) for buffer in builder.store_partials(x, "var" if moments else node.op)]
+        self._add(builder)
+        if moments:
+            self._replace(split_reductions.finish_moments(mean, variance, *partials))
+        else:
+            self._replace(split_reductions.finish(node, *partials))
         return True
 
     def _replace(self, replacements: dict[Node, Node]) -> None:
@@ -172,48 +232,47 @@ class Planner:
         self._reductions += [node for node in in_order(replacements.values()) if node.is_reduction]
         self._reductions = [node for node in dict.fromkeys(self._reductions) if node not in self._replaced]
 
-    def _can_fuse(self, conv: Node) -> bool:
+    def _suits_implicit_gemm(self, conv: Node) -> bool:
         per_sample = max(conv.numel, conv.args[0].numel * 8) // conv.shape[0]
         fills_tile = conv.shape[1] > 1 and any(axis.columns > axis.folded for axis in axes_of(conv, None))
         plain = conv.detail.groups == 1 and conv.args[1].constant
-        return self._strategy.fuse_convolutions and plain and fills_tile and per_sample < 2**30
+        return conv.dtype in self._strategy.implicit_gemm_types and plain and fills_tile and per_sample < 2**30
 
-    def _conv_kernel(self, chain: Chain) -> ConvKernel:
-        axes = axes_of(chain.conv, chain.pool)
+    def _conv_builder(self, gemm: ImplicitGemm) -> ConvBuilder:
         # With and without a pool that drops the last outputs, one packed copy serves.
-        pairs = zip(axes, axes_of(chain.conv, None), strict=True)
-        key = (
-            chain.conv.args[0],
-            tuple(a.border for a in axes),
-            tuple(max(a.packed_size, b.packed_size) for a, b in pairs),
-        )
+        pairs = zip(gemm.axes, axes_of(gemm.conv, None), strict=True)
+        sizes = tuple(max(pooled.packed_size, plain.packed_size) for pooled, plain in pairs)
+        key = (gemm.conv.args[0], tuple(axis.border for axis in gemm.axes), sizes)
         if key not in self._packs:
-            self._packs[key] = PackKernel(self, *key)
-            self._add(self._packs[key])
-        return ConvKernel(self, chain, self._packs[key])
+            self._add(pack := PackBuilder(self, *key))
+            self._packs[key] = pack.kernel
+        return ConvBuilder(self, gemm, self._packs[key])
 
     def _materialise(self, node: Node) -> Buffer:
         if node.op in ("input", "weight"):
             buffer = Buffer(node.detail, node.shape, node.dtype, contiguous=False, scratch=False)
-            self._plan.weights += [buffer] * (node.op == "weight")
+            if node.op == "weight":
+                self._weights.append(buffer)
             return buffer
         if finished := self._follows_from(node):
             return finished.store_per_row(node)
-        if chain := self._chain(node):
-            kernel: Kernel = (conv := self._conv_kernel(chain))
-            conv.store(node)
-        elif self._stays_in_library(node):
+        if gemm := self._gemm_behind(node):
+            conv = self._conv_builder(gemm)
+            conv.store_result(node)
+            self._add(conv)
+            return conv.results[node]
+        if self._stays_in_library(node):
             return self._library_call(node)
-        elif dependent := self._dependent_reduction(node):
+        if dependent := self._dependent_reduction(node):
             self._reductions.remove(dependent)
             self.buffer(dependent)
             return self.buffer(node)
-        else:
-            kernel = write_rows(self._rows, self, node, shortest_row=128 if self._rows is TritonRows else 8)
-        self._add(kernel)
-        return kernel.results[node]
+        rows = build_rows(self, node, self._strategy.language)
+        self._add(rows)
+        self._offers |= dict.fromkeys(rows.reduced, rows)
+        return rows.results[node]
 
-    def _follows_from(self, node: Node) -> Kernel | None:
+    def _follows_from(self, node: Node) -> RowBuilder | None:
         """An earlier kernel that can work a node out from its rows' reductions and from weights, saving a launch."""
         kernels, pending = set(), [node]
         while pending:
@@ -227,7 +286,7 @@ class Planner:
                 and not self.is_ready(current)
                 and (current.is_pointwise or current.op == "reshape")
             ):
-                pending += current.args
+                pending += dict.fromkeys(current.args)
             else:
                 return None
         return kernels.pop() if len(kernels) == 1 and node.op != "reshape" else None
@@ -242,29 +301,28 @@ class Planner:
         )
 
     def _stays_in_library(self, node: Node) -> bool:
-        if node.constant or node.op in ("call", "random", "linear", *VIEWS):
+        if node.constant or node.op in ("linear", *CALLS, *VIEWS):
             return True
         if node.op == "cumsum":
-            return not self._rows.can_scan(domain_of(node))
-        if library.is_biased_gemm(node):
+            return not fits_in_registers(domain_of(node), self._strategy.language)
+        if node.is_biased_gemm:
             return not self.is_ready(node.args[0]) and len(self._users.get(node.args[0], ())) == 1
-        return node.op == "conv" and not is_stencil(node)
+        return node.op == "conv" and not node.is_stencil
 
     def _library_call(self, node: Node) -> Buffer:
-        code, operands = library.to_torch(node)
-        reads = [self.buffer(operand) for operand in operands]
-        result = self._call(code, reads, node, self._plan.derive if node.constant else self._plan.steps)
+        reads = [self.buffer(operand) for operand in node.library_operands]
+        result = self._call(node, reads, self._derive if node.constant else self._forward)
         result.scratch = not node.constant
-        if node.op in VIEWS:
+        if node.op in ("alias", *VIEWS):
             result.view_of = reads[0]
-        elif node.op in ("call", "random"):  # it may return a view of any argument
+        if node.op in CALLS:  # its elements may overlap, so a kernel must not write to it
             for buffer in (result, *reads):
-                buffer.root.scratch = False
+                buffer.root.writable = False
         return result
 
-    def _call(self, code: str, reads: list[Buffer], like: Node, steps: list[Step]) -> Buffer:
-        result = replace(self.allocate(stem_of(like), like.shape, like.dtype), contiguous=False)
-        steps.append(Call(code, reads, result, always=like.op == "random"))
+    def _call(self, node: Node, reads: list[Buffer], steps: list[Step]) -> Buffer:
+        result = replace(self.allocate(stem_of(node), node.shape, node.dtype), contiguous=False)
+        steps.append(LibraryCall(node, reads=reads, writes=[result]))
         return result
 
     def _adopt(self, buffer: Buffer) -> Node:
@@ -272,8 +330,7 @@ class Planner:
         self._buffers[node] = buffer
         return node
 
-    def _add(self, kernel: Kernel) -> None:
-        kernel.name = f"{kernel.kind}_kernel_{len(self._plan.kernels)}"
-        self._plan.steps.append(kernel)
-        self._buffers |= kernel.results
-        self._offers |= dict.fromkeys(kernel.reduced, kernel)
+    def _add(self, builder: KernelBuilder) -> None:
+        self._forward.append(builder.kernel)
+        self._buffers |= builder.results
+        self._computed |= builder.computed

@@ -27,11 +27,26 @@ def rewrite(graph: Graph, rules: dict[str, Rule]) -> tuple[Graph, list[str]]:
         )
         found = next((attempt for attempt in attempts if attempt[2] is not None), None)
         if found is None:
-            return graph, list(used)
+            return graph.rebuilt(_exact_peak), list(used)
         name, old, new = found
         assert new is not None and new.shape == old.shape
         used[name] = None
         graph = graph.rebuilt(lambda node: cast(new, old.dtype) if node is old else node)  # noqa: B023
+
+
+def _exact_peak(node: Node) -> Node:
+    """Compilers fuse a * b - max(a * b) into one FMA, which leaves the product's rounding error where 0 should be.
+
+    For a mask's fill value that error is large enough to make a softmax NaN.
+    """
+    if node.op != "sub":
+        return node
+    x, peak = node.args
+    scaled = x.base
+    while scaled.op in ("copy", "neg"):
+        scaled = scaled.args[0].base
+    is_peak = any(found.op == "max" and found.args[0] is x for found in (peak, *peak.args))
+    return make("minus_peak", node.args, node.shape, node.dtype) if is_peak and scaled.op in ("mul", "square") else node
 
 
 def fold_constants(node: Node, users: Users) -> Node | None:
@@ -65,7 +80,7 @@ def pool_before_increasing(node: Node, users: Users) -> Node | None:
 
 
 def sum_through_linear(node: Node, users: Users) -> Node | None:
-    """Move a sum or mean up through additions and scalings, into a product or onto a mean that is needed anyway."""
+    """Move a sum or mean up through additions and scalings, into a GEMM or onto a mean that is needed anyway."""
     if node.op not in ("sum", "mean") or reduce("var", node.args[0], node.detail) in users:
         return None
     mean = _moved_mean(node.args[0], node.detail, users, sole=True)
@@ -165,7 +180,7 @@ def gemm_in_scaled_fp16(node: Node, users: Users) -> Node | None:
 
 
 def gemm_in_split_fp16(node: Node, users: Users) -> Node | None:
-    """A high and a low fp16 part hold 22 of fp32's 24 bits. Three products of parts are faster than one in fp32."""
+    """A high and a low fp16 part hold 22 of fp32's 24 bits. Three GEMMs of parts are faster than one in fp32."""
 
     def split(*sides: Node) -> list[Node]:
         highs = [pointwise("to_fp16", side) for side in sides]
@@ -188,8 +203,8 @@ def _scaled_gemm(node: Node, to_fp16: Callable[[Node, Node], list[Node]]) -> Nod
     scales = [clamp(reduce("max", pointwise("abs", side), [-1]), 2.0**-100) / _FP16_PEAK for side in (x, weight)]
     left, right = to_fp16(x * pointwise("div", 1, scales[0]), weight * pointwise("div", 1, scales[1]))
     left = reshape(left, (-1, left.shape[-1]))
-    product = make("linear", [left, right], (left.shape[0], weight.shape[0]), torch.float32)
-    return reshape(product * reshape(scales[0], (-1, 1)) * reshape(scales[1], [-1]), node.shape)
+    gemm = make("linear", [left, right], (left.shape[0], weight.shape[0]), torch.float32)
+    return reshape(gemm * reshape(scales[0], (-1, 1)) * reshape(scales[1], [-1]), node.shape)
 
 
 def _varies(operand: Node, within: Node, dims: Iterable[int]) -> bool:

@@ -1,11 +1,11 @@
-"""Reductions in two stages: parts in parallel, then the partial results."""
+"""Split reductions: parts in parallel, then the partial results."""
 
 import math
 from collections.abc import Container
 
-from agent.fuser.codegen.rows import domain_of
-from agent.fuser.codegen.triton_rows import TritonRows
+from agent.fuser.ir.geometry import domain_of
 from agent.fuser.ir.graph import Node, pointwise, pooled_moments, reduce, reshape
+from agent.fuser.passes.rows import fits_in_registers
 
 _SHORTEST_PART = 32
 
@@ -16,7 +16,7 @@ def in_stages(node: Node, wanted_reductions: Container[Node], language: str) -> 
     mean, variance = reduce("mean", x, node.detail), reduce("var", x, node.detail)
     moments = node in (mean, variance) and variance in wanted_reductions
     if language == "triton":
-        wanted = not TritonRows.can_scan(domain) and (moments or domain.height < 512 * min(32, domain.lanes))
+        wanted = not fits_in_registers(domain, language) and (moments or domain.height < 512 * min(32, domain.lanes))
     else:
         wanted = domain.height < 16 and domain.width > 2**16
     adjacent = math.prod(x.shape[node.detail[0] : node.detail[-1] + 1]) == domain.width

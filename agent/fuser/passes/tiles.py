@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from agent.fuser.codegen.kernel import Config
-from agent.fuser.codegen.rows import Domain
+from agent.fuser.ir.geometry import Domain, power_of_two
+from agent.fuser.ir.schedule import Config, ConvKernel
 
 
 class _Tile(NamedTuple):
@@ -34,20 +34,19 @@ _FEW_INPUT_CHANNELS = [
 ]
 
 
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
-def conv_tiles(channels: int, folded: int, columns: int, depth: int, inputs: int, whole_pixels: bool) -> list[Config]:
-    """`whole_pixels` puts all channels in one tile."""
-    whole = max(16 // folded, 8, power_of_two(channels))
+def conv_tiles(kernel: ConvKernel) -> list[Config]:
+    folded, columns, depth = kernel.folded, kernel.columns, kernel.depth
+    whole = max(16 // folded, 8, power_of_two(kernel.channels))
     tiles = _MANY_ROWS if whole * folded >= 128 else _WARP_GROUP_OF_ROWS if whole * folded == 64 else _FEW_ROWS
     step = next((step for step in (64, 32) if -depth % step <= 0.15 * depth), 16)
     configs: list[Config] = []
-    for tile in tiles + _FEW_INPUT_CHANNELS * (inputs <= 16):
-        taken = whole if whole_pixels else min(whole, tile.rows // folded)
+    if kernel.pack.padded_channels <= 16:
+        tiles = tiles + _FEW_INPUT_CHANNELS
+    for tile in tiles:
+        taken = whole if kernel.gemm.reduces_channels else min(whole, tile.rows // folded)
         pixels = min(tile.pixels, tile.pixels * tile.rows // (taken * folded), power_of_two(columns))
-        sizes = {"BLOCK_M": taken, "BLOCK_N": max(32, pixels) * folded, "BLOCK_K": max(16, step >> tile.half_depth)}
+        block_k = max(16, step // 2 if tile.half_depth else step)
+        sizes = {"BLOCK_M": taken, "BLOCK_N": max(32, pixels) * folded, "BLOCK_K": block_k}
         configs.append(
             sizes | {"PIXELS_FIRST": int(tile.pixels_first), "num_warps": tile.warps, "num_stages": tile.stages}
         )
