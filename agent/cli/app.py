@@ -160,6 +160,21 @@ def audit(
     raise typer.Exit(audit(run_folder, problem_folder, output, given, as_json))
 
 
+@app.command("import")
+def import_definition(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A definition's JSON.")],
+    output: Output,
+    workloads: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Its workloads, which give the sizes and their ranges.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a problem from a definition of flashinfer-bench or SOL-ExecBench."""
+    from agent.cli.import_ import import_definition
+
+    raise typer.Exit(import_definition(file, output, workloads, as_json))
+
+
 @app.command()
 def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Remove all that is not in use.")] = False,
