@@ -13,6 +13,7 @@ import torch
 
 from evaluator.errors import MachineError
 from evaluator.facts import Machine
+from evaluator.languages import LANGUAGES
 from evaluator.process import host
 from evaluator.process.sandbox import Grants, confine
 
@@ -76,8 +77,9 @@ def _cpu_name() -> str:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    with suppress(importlib.metadata.PackageNotFoundError):
-        versions["triton"] = importlib.metadata.version("triton")
+    for package in sorted({language.needs for language in LANGUAGES.values() if not language.builds_at_import}):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
     tools = {
         "c++": os.environ.get("CXX", "c++"),
         **{name: name for name in ("nvcc", "ninja", "compute-sanitizer", "ncu")},

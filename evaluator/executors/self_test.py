@@ -34,6 +34,7 @@ class SelfTest:
 
     def check(self, source: str, language: str, machine: Machine) -> None:
         """Raises if a right candidate in this language would have failed too."""
+        language = "triton" if language in ("gluon", "helion") else language  # they launch through it
         needs = [language, "load_inline"] if "load_inline" in source and language in ("cpp", "cuda") else [language]
         for name in filter(KERNELS.__contains__, needs):
             with self._lock:

@@ -34,10 +34,12 @@ class Provisions:
 
     preamble: str = ""  # makes the problem's own modules importable
     pretrained: Pretrained = field(default_factory=Pretrained)
+    problem_source: str = ""  # KernelBench runs a candidate among the problem's globals
 
     @classmethod
-    def of(cls, problem: Problem) -> "Provisions":
-        return cls(preamble_of(problem.text), pretrained_in(problem.source, problem.folder))
+    def of(cls, problem: Problem, settings: Settings) -> "Provisions":
+        shared = problem.source if settings.protocol == "kernelbench" else ""
+        return cls(preamble_of(problem.text), pretrained_in(problem.source, problem.folder), shared)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class CandidateWorker(Worker):
             self.run("evaluator.runner.setup:enter_sandbox", grants=grants, machine=machine, **folders)
             self.start("evaluator.runner.runner:CandidateRunner", settings=settings, build=build, headers=headers)
             self._imported = True
-            self.call("load", source=candidate.source)
+            self.call("load", source=candidate.source, problem=candidate.provisions.problem_source)
             self.seconds_left, self._import_left = settings.timeout, 0.0
         except BaseException:
             self.close()

@@ -18,7 +18,7 @@ _SILENT_SECONDS, _REPEAT_SECONDS = 8, 30
 
 def report_progress(step: str) -> None:
     """From inside a worker."""
-    service._tell({"progress": step})
+    service.tell({"progress": step})
 
 
 class Progress:

@@ -44,20 +44,20 @@ def serve(descriptor: int) -> None:
             answer = {"error": "unexpected", "message": normalise(traceback.format_exc())}
         if os.getpid() != pid:  # a forked copy came back here, and must not answer too
             return
-        _tell(answer)
+        tell(answer)
 
 
 def report_compiling(compiling: bool) -> None:
     """Say that this process starts or stops compiling, which counts against the build's time limit."""
-    _tell({"compiling": compiling})
+    tell({"compiling": compiling})
 
 
 def become(command: list[str], code: str) -> None:
     """Replace this process with `command`, which ends in a Python interpreter that runs `code` and serves on."""
     _owner.set_inheritable(True)
-    _tell({"result": None})
+    tell({"result": None})
     os.execvp(command[0], [*command, "-c", f"{code}\nfrom {__name__} import serve\nserve({_owner.fileno()})"])
 
 
-def _tell(message: dict[str, Any]) -> None:
+def tell(message: dict[str, Any]) -> None:
     channel.send(_owner, to_json(message))

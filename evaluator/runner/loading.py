@@ -4,13 +4,15 @@ import linecache
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import cloudpickle
 import torch
 
+from evaluator.device import policy
 from evaluator.errors import FusewrightError, ProblemError
 from evaluator.problem import Problem
 from evaluator.source.foreign import foreign_convention
@@ -18,8 +20,10 @@ from evaluator.source.neighbours import embedded_files, line_in_file
 from evaluator.text import normalise
 
 
-def run_module(name: str, source: str, filename: str) -> ModuleType:
+def run_module(name: str, source: str, filename: str, known: dict[str, Any] | None = None) -> ModuleType:
+    """`known` are names that the source can use without defining them."""
     module = sys.modules[name] = ModuleType(name)
+    vars(module).update({key: value for key, value in (known or {}).items() if not key.startswith("__")})
     module.__file__, filename = filename, normalise(filename)  # torch's tracers take only UTF-8
     # Triton and tracebacks read source through linecache.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
@@ -27,10 +31,17 @@ def run_module(name: str, source: str, filename: str) -> ModuleType:
     return module
 
 
+def names_of(problem_source: str) -> dict[str, Any]:
+    """A problem's globals, as far as it runs in the sandbox, where its data files are out of reach."""
+    with suppress(Exception):
+        run_module("problem", problem_source, "problem.py")
+    return vars(sys.modules["problem"])
+
+
 def load_problem(problem: Problem) -> ModuleType:
     if problem.folder is not None:
         sys.path.append(str(problem.folder))
-    with blame_problem(problem, "does not import"):
+    with blame_problem(problem, "does not import"), policy.keeping_tf32():
         module = run_module("fusewright_problem", problem.source, _file_of(problem))
     for name in ("Model", "get_inputs", "get_init_inputs"):
         if not callable(getattr(module, name, None)):

@@ -25,7 +25,7 @@ from evaluator.problem import Problem
 from evaluator.process.service import report_compiling
 from evaluator.runner import diagnosis, guards, profiling
 from evaluator.runner.compile_watch import CompileWatch
-from evaluator.runner.loading import load_problem, run_module
+from evaluator.runner.loading import load_problem, names_of, run_module
 from evaluator.runner.messages import Contract, WeightInfo, describe_weights, named_weights
 from evaluator.runner.resources import with_resources
 from evaluator.settings import Baseline, Settings
@@ -185,7 +185,7 @@ class CandidateRunner(Runner):
         except BaseException as error:
             raise diagnosis.diagnose(error, self._source) from None
 
-    def load(self, source: str) -> None:
+    def load(self, source: str, problem: str = "") -> None:
         self._source = source
         path = self._build / diagnosis.FILENAME
         with self._blamed():
@@ -193,7 +193,7 @@ class CandidateRunner(Runner):
                 os.environ.update({name: str(self._build / folder) for name, folder in language.caches.items()})
                 self._watch.add(language)
             path.write_text(source, encoding="utf-8")
-            module = run_module("candidate", source, str(path))
+            module = run_module("candidate", source, str(path), names_of(problem) if problem else None)
         if not callable(getattr(module, "ModelNew", None)):
             raise Failure("no_code", "The source does not define `ModelNew`.")
         self._factory = module.ModelNew

@@ -10,6 +10,7 @@ from agent.search.jobs import Job
 from agent.search.session import Session, candidate_in
 from evaluator import FusewrightError, MachineError, Problem, ProblemError, Settings, Verdict
 from evaluator.errors import Failure
+from evaluator.languages import needs_gpu
 from evaluator.limits import REPLY_BYTES
 from evaluator.settings import Precision
 from evaluator.source.static import backend_of
@@ -44,7 +45,7 @@ class Examination:
         """What this machine can't run is not the sample's failure."""
         candidate = candidate_in(read_text(sample.path, REPLY_BYTES))
         backend = backend_of(candidate) if isinstance(candidate, str) else "torch"
-        if backend in ("cuda", "triton") and not self._settings.on_gpu:
+        if needs_gpu(backend) and not self._settings.on_gpu:
             raise MachineError(f"It is written for a GPU ({backend}), and none is in use.")
         self._job.venue.require(backend, self._settings)
         return candidate
