@@ -1,0 +1,50 @@
+"""The one operator through which graphs call kernels. To a compiler it is opaque, and in a CUDA graph it is free."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from agent.export.runtime.launchers import LAUNCHERS, Launcher, Tensors, dense_strides
+from agent.graph.blocks import Block
+
+
+def operand_names(block: Block) -> list[int | str]:
+    """The inputs and weights that the block uses, in the order in which the operator takes them."""
+    return [name for name in block.pattern.leaves.values() if name in block.pattern.used]
+
+
+def call_operator(launcher: Launcher, operands: dict[int | str, Any], shapes: list[list[Any]], frozen: bool) -> Any:
+    tensors = [operands[name] for name in operand_names(launcher.block)]
+    return _OPERATOR(launcher.key, tensors, list(itertools.chain(*shapes)), frozen)
+
+
+def _run(key: str, tensors: Tensors, sizes: list[int], frozen: bool) -> Tensors:
+    launcher = LAUNCHERS[key]
+    given = dict(zip(operand_names(launcher.block), tensors, strict=True))
+    inputs = [
+        given[number] if number in given else torch.zeros(layout.shape, dtype=layout.dtype, device=launcher.device)
+        for number, layout in enumerate(launcher.kernel.signature.layouts)
+    ]
+    return launcher(inputs, {name: weight for name, weight in given.items() if isinstance(name, str)}, frozen)
+
+
+def _fake(key: str, tensors: Tensors, sizes: list[Any], frozen: bool) -> Tensors:
+    pattern, remaining = LAUNCHERS[key].block.pattern, iter(sizes)
+    shapes = [list(itertools.islice(remaining, len(order))) for order in pattern.output_orders]
+    return [
+        tensors[0].new_empty_strided(shape, dense_strides(shape, order), dtype=dtype)
+        for shape, order, dtype in zip(shapes, pattern.output_orders, pattern.output_types, strict=True)
+    ]
+
+
+# One process may import several exported files, and fusewright too.
+_NAMESPACE = next(name for n in itertools.count() if not hasattr(getattr(torch.ops, name := f"fused{n}"), "run"))
+_LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
+_LIBRARY.define(
+    "run(str key, Tensor[] tensors, SymInt[] sizes, bool frozen) -> Tensor[]", tags=[torch.Tag.needs_exact_strides]
+)
+_LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
+_LIBRARY.impl("run", torch.library.fallthrough_kernel, "Autograd")  # it is placed only where no gradient is needed
+torch.library.register_fake(f"{_NAMESPACE}::run", _fake, lib=_LIBRARY)
+_OPERATOR = getattr(torch.ops, _NAMESPACE).run.default

@@ -1,0 +1,170 @@
+"""Gives a module a forward() that uses the kernels. Its class, parameters and state_dict stay as they are.
+
+Called eagerly, the new forward() has Dynamo capture the original, splices the kernels in and runs the graph as it is.
+Dynamo's guards then notice any later change of the module's layers, settings or inputs. Under the user's own
+torch.compile the original is traced as usual, and the kernels are spliced in just before the user's backend runs.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from agent.export.runtime.kernels import Kernel
+from agent.export.runtime.launchers import warn_of_fallback
+from agent.export.runtime.splicing import Decision, splice
+
+_DYNAMO_SETTINGS = {"recompile_limit": 64, "skip_nnmodule_hook_guards": False, "suppress_errors": True}
+_NOT_FOUND = "it does not compute what any of the kernels was verified against"
+_STEPS_ASIDE = "torch.compile is faster without the kernel"
+_PATCHES: list["_Patch"] = []
+_running = threading.local()  # `decisions` holds those of the graphs that this thread's call has run
+
+
+def patch(model: nn.Module, kernels: Sequence[Kernel], frozen: bool = False) -> nn.Module:
+    """With `frozen`, what the kernels derive from the weights is kept, so the weights must not change any more."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"patch() takes a torch.nn.Module, not a {type(model).__name__}")
+    if getattr(sys.modules.get(__name__), "__dict__", None) is not globals():
+        globals().pop("__name__", None)  # this file was loaded by its path, so torch.compile must not import it by name
+    if not kernels:
+        return model
+    owner = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    earlier = getattr(owner.forward, "__func__", None)
+    if earlier is None or owner.forward.__self__ is not owner:  # type: ignore[attr-defined]
+        replaced = owner.forward
+        earlier = lambda _, *args, **kwargs: replaced(*args, **kwargs)  # noqa: E731
+    original = getattr(earlier, "unpatched", earlier)
+    # An earlier patch may come from another file, whose classes are copies of these.
+    all_kernels = [*kernels, *(kernel for kernel in getattr(earlier, "kernels", ()) if kernel not in kernels)]
+    shared = (each for each in _PATCHES if (each.original, each.kernels, each.frozen) == (original, all_kernels, False))
+    if frozen or not (patched := next(shared, None)):  # graphs take weights as inputs, so equal modules share them
+        patched = _Patch(original, all_kernels, frozen)
+    number, warned = _PATCHES.index(patched), set[str]()
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _splice_before_backend(number)
+            return original(self, *args, **kwargs)
+        return patched.call(self, args, kwargs, warned)
+
+    forward.__code__ = forward.__code__.replace()  # torch.compile keeps only a few graphs for one code object
+    vars(forward).update(__wrapped__=original, unpatched=original, kernels=all_kernels)
+    owner.forward = MethodType(forward, owner)
+    return model
+
+
+class _Patch:
+    """One forward() with one set of kernels."""
+
+    def __init__(self, original: Callable[..., Any], kernels: list[Kernel], frozen: bool) -> None:
+        self.original, self.kernels, self.frozen = original, kernels, frozen
+        self.warned_when_compiled: set[str] = set()
+
+        def captured(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return original(module, *args, **kwargs)
+
+        captured.__code__ = captured.__code__.replace()
+        self._captured = torch.compile(captured, backend=self._backend)
+        _PATCHES.append(self)
+
+    def call(self, module: nn.Module, args: Any, kwargs: Any, warned: set[str]) -> Any:
+        if reason := _objection_to_capture(module):
+            _warn_once([(type(module).__name__, reason)], warned)
+            return self.original(module, *args, **kwargs)
+        outer, _running.decisions = getattr(_running, "decisions", None), []
+        try:
+            with _dynamo_settings():
+                result = self._captured(module, *args, **kwargs)
+        finally:
+            decisions, _running.decisions = _running.decisions, outer
+        _warn_once(_fallbacks(decisions, module.training, self.kernels, type(module).__name__), warned)
+        return result
+
+    def _backend(self, graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        decisions = splice(graph, [(kernel, "") for kernel in self.kernels], self.frozen)
+
+        def run(*inputs: Any) -> Any:
+            if getattr(_running, "decisions", None) is not None:
+                _running.decisions += decisions
+            return graph.forward(*inputs)
+
+        return run
+
+
+class _SharedSettings:
+    """Dynamo's settings are global in some versions of torch, so the last thread to leave restores them."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._before = {name: getattr(torch._dynamo.config, name) for name in _DYNAMO_SETTINGS}
+            self._inside += 1
+            self._set(_DYNAMO_SETTINGS)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._set(self._before)
+
+    def _set(self, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            setattr(torch._dynamo.config, name, value)
+
+
+_dynamo_settings = lru_cache(_SharedSettings)
+
+
+def _objection_to_capture(module: nn.Module) -> str:
+    if torch.compiler.is_exporting():
+        return "an exported program can't hold the kernels, and would not load without them"
+    traced = torch.jit.is_tracing() or torch.compiler.is_compiling() or fx._symbolic_trace.is_fx_symbolic_tracing()
+    if traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "it is being traced or transformed"
+    if torch.is_grad_enabled() and module.training and any(weight.requires_grad for weight in module.parameters()):
+        return "gradients are needed (call the model in eval mode, under torch.no_grad())"
+    return ""
+
+
+def _fallbacks(decisions: list[Decision], training: bool, kernels: list[Kernel], name: str) -> list[tuple[str, str]]:
+    if decisions:
+        return [(each.region, each.reason) for each in decisions if each.reason not in ("", _STEPS_ASIDE)]
+    in_other_mode = training and not any(kernel.signature.training for kernel in kernels)
+    return [(name, "the kernels were verified in eval mode" if in_other_mode else _NOT_FOUND)]
+
+
+def _warn_once(fallbacks: list[tuple[str, str]], warned: set[str]) -> None:
+    for region, reason in fallbacks:
+        if reason not in warned:
+            warn_of_fallback(region, reason)
+            warned.add(reason)
+
+
+@torch.compiler.assume_constant_result
+def _splice_before_backend(number: int) -> bool:
+    """Runs while Dynamo traces."""
+    output, patched = InstructionTranslator.current_tx().output, _PATCHES[number]
+    backend: Any = output.compiler_fn
+    if output.export or torch.compiler.is_exporting():
+        warn_of_fallback("the model", "an exported program can't hold the kernels, and would not load without them")
+    elif patched not in getattr(backend, "patches", ()):
+
+        def splicing(graph: fx.GraphModule, inputs: Any) -> Any:
+            kernels = [(kernel, "" if kernel.when_compiled else _STEPS_ASIDE) for kernel in patched.kernels]
+            decisions = splice(graph, kernels, patched.frozen)
+            _warn_once(_fallbacks(decisions, False, patched.kernels, "the model"), patched.warned_when_compiled)
+            return backend(graph, inputs)
+
+        vars(splicing)["patches"] = [*getattr(backend, "patches", ()), patched]
+        output.compiler_fn = splicing
+    return True

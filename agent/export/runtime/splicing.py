@@ -1,0 +1,125 @@
+"""Chooses the kernels for a Dynamo graph, and splices them in. The backend and `patch` both come through here."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from agent.export.runtime.custom_op import call_operator, operand_names
+from agent.export.runtime.kernels import Kernel, architecture_of
+from agent.export.runtime.launchers import Launcher, launcher_of
+from agent.graph.blocks import load_source
+from agent.graph.capture import tensors_in
+from agent.graph.dataflow import example_of
+from agent.graph.matching import NEAR_MISS, OTHER_SIZES, Match, Matcher
+from agent.graph.replacing import replace_matches
+from agent.graph.terms import Term
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of one place in a graph that has a kernel's operators."""
+
+    kernel: str  # the name of its problem
+    place: str  # the module that holds it
+    inputs: str
+    reason: str = ""  # why it was not replaced
+    unexpected: bool = False  # the kernel is for this very function, and yet can't run
+
+    @property
+    def replaced(self) -> bool:
+        return not self.reason
+
+    @property
+    def region(self) -> str:
+        return f"{self.place} ({self.kernel}) on {self.inputs}"
+
+    def __str__(self) -> str:
+        return f"{self.region}: {f'not replaced, because {self.reason}' if self.reason else 'replaced'}"
+
+
+def devices_in(module: fx.GraphModule) -> set[torch.device]:
+    return {
+        tensor.device for node in module.graph.find_nodes(op="placeholder") for tensor in tensors_in(example_of(node))
+    }
+
+
+def splice(
+    module: fx.GraphModule, kernels: Sequence[tuple[Kernel, str]], frozen: bool, any_stream: bool = False
+) -> list[Decision]:
+    """Each kernel comes with the caller's objection to it, if any. The larger region wins, then the earlier kernel."""
+    if not kernels:
+        return []
+    matcher, found = Matcher(module), []
+    for device in devices_in(module):
+        for kernel, objection in kernels:
+            if (device.type == "cuda") == kernel.architecture.startswith("sm_"):
+                launcher = launcher_of(kernel, device)
+                found += [(launcher, _qualified(match, launcher, objection)) for match in matcher.find(launcher.block)]
+    found.sort(key=lambda pair: (bool(pair[1].objection), pair[1].objection == NEAR_MISS, -len(pair[1].terms)))
+    _build_side_by_side({launcher.kernel.source for launcher, match in found if not match.objection})
+
+    chosen: dict[int, Launcher] = {}
+    matches, decisions, taken, explained = [], [], set[Term](), set[Term]()
+    for launcher, match in found:
+        if not match.terms.isdisjoint(taken) or (match.objection and not match.terms.isdisjoint(explained)):
+            continue
+        fault = "" if match.objection else launcher.fault
+        if any_stream and not (match.objection or fault or launcher.any_stream):
+            fault = "the kernel can launch only on the default stream, and so not in a CUDA graph"
+        reason, unexpected = match.objection or fault, bool(fault) or match.objection.startswith(OTHER_SIZES)
+        decisions.append(
+            (match.position, Decision(launcher.kernel.name, match.place, match.shapes, reason, unexpected))
+        )
+        (explained if reason else taken).update(match.terms)
+        if not reason:
+            chosen[id(match)] = launcher
+            matches.append(match)
+            if frozen:
+                _freeze(launcher, match)
+
+    def stand_in(match: Match, operands: dict[int | str, Any], shapes: list[list[Any]]) -> Any:
+        return call_operator(chosen[id(match)], operands, shapes, frozen)
+
+    if matches:
+        replace_matches(module, matcher.flow, matches, stand_in)
+    return [decision for _, decision in sorted(decisions, key=lambda pair: pair[0])]
+
+
+def _qualified(match: Match, launcher: Launcher, objection: str) -> Match:
+    kernel = launcher.kernel
+    if match.objection == NEAR_MISS:
+        return match
+    if (architecture := architecture_of(launcher.device)) != kernel.architecture:
+        objection = f"the kernel was verified on {kernel.architecture}, and this is {architecture}"
+    objection = objection or launcher.precision_objection() or match.objection
+    return replace(match, objection=f"{objection} ({kernel.signature})" if objection == OTHER_SIZES else objection)
+
+
+def _build_side_by_side(sources: set[str]) -> None:
+    """A source that calls its compiler as it is imported. Errors show again in the check at first use."""
+
+    def build(source: str) -> None:
+        with suppress(Exception):
+            load_source(source)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(build, [source for source in sources if "load_inline" not in source]))  # which is not reentrant
+
+
+def _freeze(launcher: Launcher, match: Match) -> None:
+    """Only the model's own tensors stay the same from call to call."""
+    operands = {name: match.operands[name] for name in operand_names(launcher.block) if isinstance(name, str)}
+    arguments = {name: each.holder.node.meta.get("grapharg") for name, each in operands.items()}
+    if operands and all(argument and _is_in_a_module(argument) for argument in arguments.values()):
+        owners = {name: argument.example for name, argument in arguments.items()}  # type: ignore[union-attr]
+        views = {name: owners[name].detach().permute(each.order).reshape(each.shape) for name, each in operands.items()}
+        launcher.freeze(views, list(owners.values()))
+
+
+def _is_in_a_module(argument: Any) -> bool:
+    return isinstance(argument.example, torch.nn.Parameter) or "_buffers" in repr(argument.source)

@@ -1,0 +1,100 @@
+"""Puts calls in place of matches in a Dynamo graph, and removes what they leave unused."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from agent.graph.blocks import memory_order
+from agent.graph.dataflow import Dataflow, Holder, example_of, is_size_query
+from agent.graph.matching import Match
+from agent.graph.terms import Size, Value
+
+# From a match, its operands and its outputs' shapes to its outputs. Tensors and symbolic sizes are fx proxies.
+StandIn = Callable[[Match, dict[int | str, Any], list[list[Any]]], Any]
+
+
+def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Match], stand_in: StandIn) -> None:
+    graph = module.graph
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    symbols = {
+        example_of(node).node.expr: fx.Proxy(node, tracer)
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(example_of(node), torch.SymInt)
+    }
+
+    def size_of(size: Size) -> Any:
+        if isinstance(size, int) or size.node.expr.is_number:
+            return int(size)
+        return sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+
+    def sizes_of(sizes: Sequence[Size]) -> list[Any]:
+        return list(map(size_of, sizes))
+
+    for (user, old), new in flow.stale_uses.items():
+        user.replace_input_with(old, new)
+    replacements: dict[fx.Node, fx.Node] = {}
+    for match in matches:
+        with graph.inserting_before(flow.nodes[match.position]):
+            operands = {}
+            for name, each in match.operands.items():
+                tensor = _permuted(fx.Proxy(each.holder.node, tracer), each.order)
+                as_it_is = str([each.holder.tensor.shape[dim] for dim in each.order]) == str(list(each.shape))
+                operands[name] = tensor if as_it_is else tensor.reshape(sizes_of(each.shape))
+            results = stand_in(match, operands, [sizes_of(value.shape) for value, _ in match.outputs])
+            for number, (value, holder) in enumerate(match.outputs):
+                if holder:
+                    replacements[holder.node] = _as_held(results[number], value, holder, sizes_of).node
+    for old, new in replacements.items():
+        new.meta["example_value"] = example_of(old)
+        old.replace_all_uses_with(new)
+
+    covered = {node for match in matches for node in match.nodes}
+    for query in [user for node in covered for user in node.users if is_size_query(user)]:
+        with graph.inserting_before(query):  # a node that is only asked for its size need not be computed
+            answer = fx.node.map_aggregate(_plain(example_of(query)), lambda size: _node_or_number(size_of(size)))
+        for user in list(query.users):
+            user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda n: answer if n is query else n)  # noqa: B023
+        graph.erase_node(query)
+    _remove_unused(graph, flow, covered)
+    module.recompile()
+
+
+def _plain(sizes: Any) -> Any:
+    return tuple(sizes) if isinstance(sizes, tuple) else sizes
+
+
+def _node_or_number(value: Any) -> Any:
+    return value.node if isinstance(value, fx.Proxy) else value
+
+
+def _permuted(tensor: Any, order: Sequence[int]) -> Any:
+    return tensor if list(order) == sorted(order) else tensor.permute(list(order))
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _as_held(tensor: Any, value: Value, holder: Holder, sizes_of: Callable[[Sequence[Size]], list[Any]]) -> Any:
+    """From the block's arrangement of a term to the holder's, with the memory layout that its users expect."""
+    if value != holder.value:
+        ours, theirs = ([part for parts in each.dims for part in parts] for each in (value, holder.value))
+        tensor = tensor.reshape(sizes_of([value.term.sizes[part] for part in ours]))
+        tensor = _permuted(tensor, _inverse(ours)).reshape(sizes_of(holder.value.term.sizes))
+        tensor = _permuted(tensor, theirs).reshape(sizes_of(holder.value.shape))
+    order = memory_order(example_of(holder.node).stride())
+    return _permuted(_permuted(tensor, order).contiguous(), _inverse(order))
+
+
+def _remove_unused(graph: fx.Graph, flow: Dataflow, candidates: set[fx.Node]) -> None:
+    """An in-place operator has to stay for as long as anything can see the memory that it writes."""
+    seen_later = set(flow.input_storages)
+    for node in reversed(graph.nodes):
+        if node in candidates and node.op != "placeholder" and not node.users and not flow.writes[node] & seen_later:
+            graph.erase_node(node)
+        else:
+            seen_later.update(*(flow.storages[source] for source in node.all_input_nodes))

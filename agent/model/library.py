@@ -1,0 +1,92 @@
+"""The stored solutions that may serve a graph: the bundled ones, and a workspace's if it is named."""
+
+import logging
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from agent.export.kernels import kernel_of
+from agent.export.runtime.kernels import Kernel
+from agent.graph.capture import tensors_in
+from agent.graph.dataflow import example_of
+from agent.graph.signatures import weight_shapes
+from agent.graph.terms import NoCanonicalForm, hint
+from agent.store import bundled
+from agent.store.solutions import Solution, Solutions
+from evaluator import Problem
+from evaluator.device.policy import HALF_TYPES
+
+logger = logging.getLogger("fusewright")
+
+_COMPILED = ("compile", "max-autotune")
+_kernels: dict[tuple[Path, str], Kernel] = {}
+
+
+def kernels_for(graph: fx.GraphModule, workspace: Path | None, frozen: bool) -> list[tuple[Kernel, str]]:
+    """Those whose weights the graph could supply, best first, each with the reason if it must not be used."""
+    counts = set(_element_counts(graph))
+    found = []
+    for solution in sorted(solutions_for(graph, workspace), key=lambda each: -_gain(each, frozen)):
+        try:
+            if _weight_counts(solution.problem().source) <= counts:
+                key = solution.folder, solution.record.date.isoformat()
+                solution.source()  # raises if it has been edited since
+                _kernels[key] = _kernels.get(key) or kernel_of(solution)
+                found.append((_kernels[key], _objection(solution, frozen)))
+        except Exception as error:  # one bad solution must not fail the user's compile
+            logger.warning("%s is left out: %s", solution.folder, error)
+    return found
+
+
+def solutions_for(graph: fx.GraphModule, workspace: Path | None) -> list[Solution]:
+    """Those that were judged strictly, for a kind of device and a type that the graph has."""
+    tensors = [tensor for node in graph.graph.nodes for tensor in tensors_in(example_of(node))]
+    on_gpu, types = {tensor.is_cuda for tensor in tensors}, {tensor.dtype for tensor in tensors}
+
+    def may_serve(solution: Solution) -> bool:
+        contest = solution.record.contest
+        has_type = contest.precision == "native" or HALF_TYPES.get(contest.precision, torch.float32) in types
+        return contest.protocol == "strict" and (solution.record.machine.device != "cpu") in on_gpu and has_type
+
+    return list(filter(may_serve, Solutions(workspace or bundled.SOLUTIONS.parent).all()))
+
+
+def _gain(solution: Solution, frozen: bool) -> float:
+    """Over the best compiled baseline, or 0 without one. Unless frozen, deriving from the weights counts."""
+    verdict = solution.record.verdict
+    baselines = [timing.median_ms for name, timing in verdict.baselines.items() if name in _COMPILED]
+    return min(baselines, default=0) / max(solution.time_ms, 0 if frozen else verdict.unfrozen_ms or 0)
+
+
+def _objection(solution: Solution, frozen: bool) -> str:
+    verdict = solution.record.verdict
+    if verdict.flags:
+        return f"the kernel changes settings that the whole process shares: {', '.join(verdict.flags)}"
+    if verdict.sizes and not verdict.sizes[0].own_kernels and verdict.backend != "torch":
+        return "the solution's own kernels did not run when it was judged"
+    if not (gain := _gain(solution, frozen)):
+        return "the kernel was not timed against torch.compile"
+    if gain <= 1:
+        cure = ", unless the weights are frozen" if _gain(solution, frozen=True) > 1 else ""
+        return f"the kernel is not faster than torch.compile ({gain:.2f}x){cure}"
+    return ""
+
+
+def _element_counts(graph: fx.GraphModule) -> Iterator[int]:
+    for node in graph.graph.nodes:
+        for tensor in tensors_in(example_of(node)):
+            try:
+                yield math.prod(map(hint, tensor.shape))
+            except NoCanonicalForm:
+                continue
+
+
+@lru_cache(maxsize=1024)
+def _weight_counts(source: str) -> frozenset[int]:
+    """Of the matrices and filters. Smaller weights say little, and some, such as counters, never reach a graph."""
+    shapes = weight_shapes(Problem(name="problem", text=source)).values()
+    return frozenset(math.prod(shape) for shape in shapes if len(shape) > 1)
