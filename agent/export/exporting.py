@@ -40,7 +40,7 @@ def export(
 
     def write() -> str:
         cases = [(session.problem, vetted) for session, vetted in zip(sessions, kernels, strict=False)]
-        return venue.run_job("agent.export.job:write", cases=cases, settings=sessions[0].settings.on_one_device())
+        return venue.run_job("agent.export.job:write", cases=cases, frozen=options.frozen)
 
     for number, session in enumerate(sessions):
         say(f"Verifying in eval mode, on {', '.join(map(str, session.description.inputs))}")
@@ -48,10 +48,10 @@ def export(
         text = write()
         say("Testing under torch.compile" + " and in a CUDA graph" * session.settings.on_gpu)
         _require(harness.under_compile(session, text, number), "under torch.compile")
-        if session.settings.on_gpu and not harness.in_cuda_graph(session, text, number, patched=True).verified:
+        if session.settings.on_gpu and not harness.in_cuda_graph(session, text, number, may_fall_back=False).verified:
             logger.warning("The kernel fails in a CUDA graph, so it will run only on the default stream.")
             kernels[number] = replace(kernels[number], any_stream=False)
-            _require(harness.in_cuda_graph(session, text := write(), number, patched=True), "in a CUDA graph")
+            _require(harness.in_cuda_graph(session, text := write(), number, may_fall_back=True), "in a CUDA graph")
     return Export(text, list(zip(sessions, kernels, strict=True)))
 
 

@@ -2,35 +2,30 @@
 
 from agent.search.session import Session
 from evaluator import Verdict
+from evaluator.source.axes import as_overrides, axes_of
+from evaluator.source.constants import value_of
 
 _HARNESS = """{text}
 
 _kernel = KERNELS[{number}]
-_factory = {factory}
 warnings.simplefilter("{on_fallback}", FallbackWarning)
 {wrapper}
 
 def ModelNew(*arguments):
-    model = _factory(*arguments)
+    model = _patch_with(load_source(_kernel.signature.problem).Model(*arguments), [_kernel])
     direct, wrapped = model.forward, {{}}
 
     def forward(*inputs):
-        state = model.training, *(weight._version for weight in model.parameters())
-        if model.training != _kernel.training:
-            wrapped.clear()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return direct(*inputs)
-        if state not in wrapped:
-            wrapped.clear()
-            wrapped[state] = _wrap(direct, inputs)
-        return wrapped[state](*inputs)
+        if model.training:
+            return type(model).forward(model, *inputs)
+        layouts = repr([(tensor.shape, tensor.stride()) for tensor in tensors_in(inputs)])
+        if layouts not in wrapped:
+            wrapped[layouts] = _wrap(direct, inputs)
+        return wrapped[layouts](*inputs)
 
     model.forward = forward
     return model
 """
-_PATCHED = "lambda *arguments, kind=load_source(_kernel.problem).Model: patch(kind(*arguments))"
-_BARE = "load_source(_kernel.source).ModelNew"
 _COMPILED = """
 def _wrap(function, inputs):
     return torch.compile(function, fullgraph=True, dynamic=False)
@@ -38,8 +33,6 @@ def _wrap(function, inputs):
 # It is captured on zeros, so a launch that escapes the capture leaves no right answer behind.
 _GRAPHED = """
 def _wrap(function, inputs):
-    from torch.utils._pytree import tree_leaves, tree_map_only
-
     static, graph = tree_map_only(torch.Tensor, torch.zeros_like, inputs), torch.cuda.CUDAGraph()
     function(*static)
     with torch.cuda.graph(graph):
@@ -58,14 +51,19 @@ def _wrap(function, inputs):
 
 def under_compile(session: Session, text: str, number: int) -> Verdict:
     """Fails on a graph break, and where the file's kernel of that number is not used."""
-    return _judge(session, text=text, number=number, factory=_PATCHED, wrapper=_COMPILED, on_fallback="error")
+    return _judge(session, text=text, number=number, wrapper=_COMPILED, on_fallback="error")
 
 
-def in_cuda_graph(session: Session, text: str, number: int, patched: bool) -> Verdict:
-    """The patched module, which may fall back, or the kernel alone."""
-    factory = _PATCHED if patched else _BARE
-    return _judge(session, text=text, number=number, factory=factory, wrapper=_GRAPHED, on_fallback="ignore")
+def in_cuda_graph(session: Session, text: str, number: int, may_fall_back: bool) -> Verdict:
+    return _judge(
+        session, text=text, number=number, wrapper=_GRAPHED, on_fallback="ignore" if may_fall_back else "error"
+    )
 
 
 def _judge(session: Session, **fields: object) -> Verdict:
-    return session.evaluator.evaluate(session.problem, _HARNESS.format(**fields), session.settings)
+    """At the stated size alone: the kernel has been judged over its range already."""
+    source = session.problem.source
+    stated = {name: (value, value) for name in axes_of(source) if (value := value_of(source, name))}
+    return session.evaluator.evaluate(
+        session.problem.with_overrides(as_overrides(stated)), _HARNESS.format(**fields), session.settings
+    )

@@ -1,42 +1,35 @@
 """A job for a worker, since it runs the problem: vetted kernels in, an exported file's text out."""
 
-from agent.export.describing import Unsuitable, kernel_of, outlines_of, template_of
-from agent.export.runtime.layouts import layouts_in
-from agent.export.runtime.swaps import Swap
+from dataclasses import replace
+from datetime import date
+
+import torch
+
+from agent.export.kernels import describe_kernel
+from agent.export.runtime.kernels import Kernel
 from agent.export.vetting import Vetted
 from agent.export.writing import file_text
-from evaluator import Problem, ProblemError, Settings
-from evaluator.device.policy import apply_policy
-from evaluator.device.selection import open_device
-from evaluator.judge.reference import Reference
-from evaluator.runner.messages import tensor_attributes
+from agent.graph.blocks import Block
+from evaluator import Problem, ProblemError
 
 
-def write(cases: list[tuple[Problem, Vetted]], settings: Settings) -> str:
-    device, swaps = open_device(settings.device), []
-    apply_policy(settings)
-    for problem, vetted in cases:
-        try:
-            reference = Reference(problem, settings, device)
-            with device.hold("shared"):
-                swaps.append(_swap(reference, vetted))
-        except Unsuitable as reason:
-            raise ProblemError(f"Problem {problem.name} can't be exported: it {reason}.") from None
-    return file_text(swaps)
+def write(cases: list[tuple[Problem, Vetted]], frozen: bool) -> str:
+    return file_text([_kernel(problem, vetted) for problem, vetted in cases], frozen)
 
 
-def _swap(reference: Reference, vetted: Vetted) -> Swap:
-    model, settings, inputs = reference.model, reference.settings, tuple(reference.draw(0))
-    if reference.overwritten or reference.updated_buffers:
-        raise Unsuitable("overwrites an input or a buffer in eval mode")
-    takes, returns = template_of(inputs, "takes"), template_of(model(*inputs), "returns")
-    if not layouts_in(takes):
-        raise Unsuitable("takes no tensor")
-    held = reference.initial | tensor_attributes(model)
-    weights = {n: w for n, w in held.items() if not n.endswith("num_batches_tracked")}
-    tf32 = {
-        "conv": settings.tf32_convolutions and settings.on_gpu,
-        "matmul": settings.tf32_products and settings.on_gpu,
-    }
-    kernel = kernel_of(vetted, reference.problem, weights, reference.parameters, (), returns, takes, tf32)
-    return Swap(kernel, None, (), outlines_of(model), tuple(weights), (takes, {}), returns)
+def _kernel(problem: Problem, vetted: Vetted) -> Kernel:
+    origin = f"By {vetted.solution.record.origin.author}. Verified on {date.today()}"
+    try:
+        kernel = describe_kernel(problem, vetted.source, vetted.verdict, vetted.settings, vetted.machine, origin)
+        outputs = Block(kernel.signature, torch.device(vetted.machine.device)).pattern.outputs
+    except Exception as error:
+        cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+        raise ProblemError(f"Problem {problem.name} can't be exported: it can't be traced ({cause}).") from None
+    if not kernel.signature.layouts:
+        raise ProblemError(f"Problem {problem.name} can't be exported: it takes no tensor.")
+    if not any(outputs):
+        raise ProblemError(
+            f"Problem {problem.name} can't be exported: it overwrites an input or a buffer in eval mode, "
+            "or its outputs are random or its own inputs."
+        )
+    return replace(kernel, any_stream=vetted.any_stream)

@@ -1,7 +1,6 @@
 """Chooses the stored kernel that goes into a model. It is judged again, under the conditions that it meets there."""
 
 from dataclasses import dataclass
-from datetime import date
 
 from agent.search.session import Session
 from agent.store.runs import Run
@@ -22,14 +21,6 @@ class Vetted:
     settings: Settings
     machine: Machine
     any_stream: bool = True
-
-    @property
-    def evidence(self) -> str:
-        speedups = ", ".join(f"{speedup:.2f}x {name}" for name, speedup in self.verdict.speedups.items())
-        return (
-            f"By {self.solution.record.origin.author}. Verified on {date.today()}, on {self.machine.name} with torch "
-            f"{self.machine.versions['torch']}: {self.verdict.time_ms:.4g} ms, {speedups}."
-        )
 
 
 def first_that_holds(session: Session, solutions: list[Solution], run: Run | None = None) -> Vetted | str:

@@ -182,6 +182,14 @@ class Algebra(Terms):
             op, labelled, labels("to"), widest_type(operands, self.dtype), attributes, {"to": size}, pinned
         )
 
+    def positional(
+        self, op: str, operands: list[Value], shape: Sequence[Size], dtype: torch.dtype, attributes: Sequence[Any]
+    ) -> Value:
+        """An operator to which every dimension has a meaning of its own."""
+        labelled = [(value, [(n, dim) for dim in range(len(value.dims))]) for n, value in enumerate(operands)]
+        pinned, new = [label for _, labels in labelled for label in labels], dict(enumerate(shape))
+        return self.make(op, labelled, list(new), dtype, attributes, new, [*pinned, *new])
+
     def slice(self, x: Value, dim: int, start: Size, size: Size, step: int = 1) -> Value:
         whole = x.shape[dim]
         if hint(size) == hint(whole) and size == whole:

@@ -1,11 +1,13 @@
 """Lowers recorded aten operators to canonical values, one node at a time.
 
 An operator without a rule becomes a term of its own name, which equals only the same call on the same values. An
-in-place operator gives its tensor the value of the ordinary one. Any other view of that memory is then unknown.
+in-place operator gives its tensor the value of the ordinary one. Any other view of that memory gets a term that
+says what was written where.
 """
 
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -43,7 +45,7 @@ class Canonical(Algebra):
         super().__init__()
         self.writes: list[int] = []  # the storages that were overwritten, in order
         self._values: dict[fx.Node, tuple[Any, int]] = {}  # each with the number of writes before it
-        self._last_write: dict[int, int] = {}
+        self._written: dict[int, list[tuple[int, torch.Tensor, Value | None]]] = defaultdict(list)  # by storage
         self._shared: dict[int, int] = {}
 
     def storage(self, tensor: torch.Tensor) -> int:
@@ -52,19 +54,20 @@ class Canonical(Algebra):
     def share_storage(self, tensor: torch.Tensor, like: torch.Tensor) -> None:
         self._shared[storage_of(tensor)] = self.storage(like)
 
-    def overwrite(self, tensor: torch.Tensor) -> None:
+    def overwrite(self, tensor: torch.Tensor, value: Value | None = None) -> None:
+        self._written[self.storage(tensor)].append((len(self.writes), tensor, value))
         self.writes.append(self.storage(tensor))
-        self._last_write[self.writes[-1]] = len(self.writes)
 
     def assume(self, node: fx.Node, value: Value) -> None:
         self._values[node] = value, len(self.writes)
 
     def value_of(self, node: fx.Node) -> Any:
-        writes = self._values[node][1]
-        tensor = node.meta["val"]
-        if isinstance(tensor, torch.Tensor) and self._last_write.get(self.storage(tensor), 0) > writes:
-            self._values[node] = self._unknown(tensor), len(self.writes)
-        return self._values[node][0]
+        (value, seen), tensor = self._values[node], node.meta["val"]
+        for number, view, written in self._written[self.storage(tensor)] if isinstance(value, Value) else ():
+            if number >= seen:
+                value = self._after_write(tensor, value, view, written)
+        self.assume(node, value)
+        return value
 
     def add_node(self, node: fx.Node) -> None:
         result = node.meta["val"]
@@ -75,8 +78,16 @@ class Canonical(Algebra):
         except NoCanonicalForm:
             value = self._unknown(result)
         for written in written_by(node):
-            self.overwrite(written.meta["val"])
+            self.overwrite(
+                written.meta["val"], value if isinstance(value, Value) and len(written_by(node)) == 1 else None
+            )
         self._values[node] = value, len(self.writes)
+
+    def _after_write(self, tensor: torch.Tensor, value: Value, view: torch.Tensor, written: Value | None) -> Value:
+        if written is None or storage_of(tensor) != storage_of(view):
+            return self._unknown(tensor)
+        places = [[each.storage_offset(), *each.shape, *each.stride()] for each in (tensor, view)]
+        return self.positional("overwritten", [value, written], tensor.shape, tensor.dtype, places)
 
     def _unknown(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
@@ -101,7 +112,7 @@ class Canonical(Algebra):
         name = name if name.startswith("__") else name.removesuffix("_")
         arguments: Any = fx.node.map_arg(arguments_of(node), self._known_value)  # type: ignore[arg-type]
         self.dtype, self.on_gpu = results[0].dtype, results[0].is_cuda
-        if target.namespace != "aten" or len(written_by(node)) > 1 or "out" in arguments or "empty" in name:
+        if target.namespace != "aten" or len(written_by(node)) > 1 or "out" in arguments or name == "empty_strided":
             raise NoCanonicalForm
         if torch.Tag.nondeterministic_seeded in target.tags or "dropout" in name:
             if arguments.get("train") is not False and arguments.get("p", arguments.get("dropout_p", 1)):
@@ -131,17 +142,15 @@ class Canonical(Algebra):
         leaves, structure = tree_flatten(list(arguments.values()))
         operands = [leaf for leaf in leaves if isinstance(leaf, Value)]
         attributes = [structure.num_leaves, *("tensor" if isinstance(leaf, Value) else leaf for leaf in leaves)]
-        if len(results) == 1 and (torch.Tag.pointwise in target.tags or name in _POINTWISE):
+        if len(results) == 1 and operands and (torch.Tag.pointwise in target.tags or name in _POINTWISE):
             if name in ("add", "sub", "mul", "div"):
                 name = f"{name} as written"  # with options, so its operands don't commute
             return self.pointwise(name, *operands, attributes=attributes)
-        labelled = [(value, [(n, dim) for dim in range(len(value.dims))]) for n, value in enumerate(operands)]
-        pinned = [label for _, labels in labelled for label in labels]
         values = []
         for number, tensor in enumerate(results):
             dtype = tensor.dtype if arguments.get("dtype") else widest_type(operands, tensor.dtype)
-            new, details = dict(enumerate(tensor.shape)), [target._overloadname, number, *attributes]
-            values.append(self.make(f"aten.{name}", labelled, list(new), dtype, details, new, [*pinned, *new]))
+            details = [target._overloadname, number, *attributes]
+            values.append(self.positional(f"aten.{name}", operands, tensor.shape, dtype, details))
         return values if isinstance(result, tuple | list) else values[0]
 
     def _by_rule(self, name: str, node: fx.Node, result: Any, x: Any = None, *rest: Any) -> Any:

@@ -51,7 +51,9 @@ class Recorder(TorchDispatchMode):
         result = func(*fakes[0], **fakes[1])
         if tensors_in(result) or func._schema.is_mutable or torch.Tag.data_dependent_output in func.tags:
             args, kwargs = tree_map_only(torch.Tensor, self.node_of, given)
-            node = self._add(self.graph.call_function(func, tuple(args), kwargs), result)
+            node = self.graph.call_function(func)
+            node.args, node.kwargs = tuple(args), kwargs  # set apart, or fx warns of symbolic sizes among them
+            self._add(node, result)
             for index, item in enumerate(result if isinstance(result, tuple | list) else ()):
                 self._add(self.graph.call_function(operator.getitem, (node, index)), item)
             if given[0] and result is fakes[0][0]:

@@ -21,7 +21,7 @@ from agent.graph.canonical import Canonical
 from agent.graph.capture import Recorder, tensors_in
 from agent.graph.terms import Term, Value
 
-_AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
+_WITHOUT_RESULTS = (torch.amp._enter_autocast, torch.amp._exit_autocast, operator.setitem)
 _VIEWS = ("split", "expand")
 
 
@@ -60,7 +60,7 @@ class Dataflow:
         self.input_storages: set[int] = set()
         # After `x.relu_()`, Dynamo may go on using x's older node. By such a user and node, the newer one.
         self.stale_uses: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
-        self._write_positions: dict[int, list[int]] = defaultdict(list)
+        self.write_positions: dict[int, list[int]] = defaultdict(list)
         self._last_writer: dict[int, fx.Node] = {}  # by a tensor's id
         self._held: dict[fx.Node, Value | None] = {}
 
@@ -94,7 +94,7 @@ class Dataflow:
 
     def is_valid(self, holder: Holder, position: int) -> bool:
         """Whether a node just before that position would read the holder's value."""
-        writes = self._write_positions[self._canonical.storage(holder.tensor)]
+        writes = self.write_positions[self._canonical.storage(holder.tensor)]
         return holder.position < position and bisect_left(writes, holder.position + 1) == bisect_left(writes, position)
 
     def _visit(self, node: fx.Node) -> None:
@@ -103,7 +103,7 @@ class Dataflow:
         result = self._interpreter.env[node] = self._run(node)
         self.writes[node] = set(self._canonical.writes[writes_before:])
         for storage in self.writes[node]:
-            self._write_positions[storage].append(self.positions[node])
+            self.write_positions[storage].append(self.positions[node])
         self.storages[node] = set(map(self._canonical.storage, tensors_in(result)))
         self.terms_of[node] = [without_views(v.term) for v in map(self.value_of, tensors_in(result)) if v]
         if node.op in ("placeholder", "get_attr"):
@@ -120,7 +120,7 @@ class Dataflow:
                 if self.positions[writer] > self.positions[source]:
                     self.stale_uses[node, source] = writer
                     source = writer
-                if writes := self._write_positions[self._canonical.storage(tensor)]:
+                if writes := self.write_positions[self._canonical.storage(tensor)]:
                     self._note(source, writes[-1])
 
     def _note(self, node: fx.Node, position: int) -> None:
@@ -132,12 +132,11 @@ class Dataflow:
     def _run(self, node: fx.Node) -> Any:
         example, is_call = example_of(node), node.op.startswith("call")
         opaque = isinstance(node.target, torch._ops.HigherOrderOperator) or node.meta.get("unbacked_bindings")
-        if node.target in _AUTOCAST or (is_call and tensors_in(example) and not opaque):
+        if node.target in _WITHOUT_RESULTS or (is_call and tensors_in(example) and not opaque):
             with suppress(Exception):
                 return self._interpreter.run_node(node)
         if is_call and (example is None or tensors_in(example)):  # it may write to whatever it is given
-            given = node.all_input_nodes[:1] if node.target is operator.setitem else node.all_input_nodes
-            for tensor in tensors_in([self._interpreter.env[source] for source in given]):
+            for tensor in tensors_in([self._interpreter.env[source] for source in node.all_input_nodes]):
                 self._canonical.overwrite(tensor)
         return tree_map_only(torch.Tensor, self._unknown_like, example)
 

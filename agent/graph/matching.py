@@ -129,13 +129,17 @@ class Matcher:
             yield Match(block, terms, frozenset(nodes), operands, outputs, position, objection)
 
     def _nodes_of(self, terms: list[Term], sources: set[Term]) -> set[fx.Node]:
-        """Those that hold the terms, and the steps between them that left no term, such as the root in `x / v.sqrt()`."""
+        """Those that hold the terms, and steps between them that left no term, such as the root in `x / v.sqrt()`."""
 
         def is_unused(node: fx.Node) -> bool:
             return not node.users and node.target is operator.getitem
 
         flow = self.flow
-        nodes = {holder.node for term in terms for holder in flow.holders.get(term, ())}
+        holders = [holder for term in terms for holder in flow.holders.get(term, ())]
+        end = max(flow.holders[term][0].position for term in terms if term in flow.holders)
+        nodes = {holder.node for holder in holders}
+        storages = {storage for node in nodes for storage in flow.storages[node]} - flow.input_storages
+        nodes |= {flow.nodes[at] for storage in storages for at in flow.write_positions[storage] if at <= end}
         pending = list(nodes)
         while pending:
             for source in pending.pop().all_input_nodes:
@@ -194,7 +198,7 @@ class Matcher:
         holders = [holder for _, holder in outputs if holder]
         if any(example_of(holder.node).requires_grad for holder in holders):
             return "gradients are needed (call the model under torch.no_grad())"
-        if any(self._overwrites_what_is_used(holder.node) for holder in holders):
+        if any(self._overwrites_what_is_used(holder) for holder in holders):
             return "it writes its result over a tensor that is used elsewhere"
         if self._would_repeat_work(terms, nodes, {without_views(holder.value.term) for holder in holders}):
             return "a value from inside it is used elsewhere, so its work would be done twice"
@@ -214,11 +218,10 @@ class Matcher:
             for (low, high), value in ranges
         )
 
-    def _overwrites_what_is_used(self, node: fx.Node) -> bool:
-        flow = self.flow
-        if not (storages := flow.storages[node] & flow.writes[node]):
+    def _overwrites_what_is_used(self, holder: Holder) -> bool:
+        flow, node, position = self.flow, holder.node, holder.position
+        if not (storages := flow.storages[node] & flow.writes[flow.nodes[position]]):
             return False
-        position = flow.positions[node]
         aliases, pending = set(), [node]
         while pending:
             each = pending.pop()
@@ -226,7 +229,9 @@ class Matcher:
             new = {other for other in near if flow.storages[other] & storages} - aliases
             aliases |= new
             pending += new
-        later_uses = {(user, alias) for alias in aliases for user in alias.users if flow.positions[user] > position}
+        later_uses = {
+            (user, alias) for alias in aliases - {node} for user in alias.users if flow.positions[user] > position
+        }
         return bool(storages & flow.input_storages or not all(use in flow.stale_uses for use in later_uses))
 
     def _would_repeat_work(self, terms: frozenset[Term], nodes: set[fx.Node], outputs: set[Term]) -> bool:

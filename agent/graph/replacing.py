@@ -36,7 +36,7 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
 
     for (user, old), new in flow.stale_uses.items():
         user.replace_input_with(old, new)
-    replacements: dict[fx.Node, fx.Node] = {}
+    replacements: dict[Holder, fx.Node] = {}
     for match in matches:
         with graph.inserting_before(flow.nodes[match.position]):
             operands = {}
@@ -47,10 +47,12 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
             results = stand_in(match, operands, [sizes_of(value.shape) for value, _ in match.outputs])
             for number, (value, holder) in enumerate(match.outputs):
                 if holder:
-                    replacements[holder.node] = _as_held(results[number], value, holder, sizes_of).node
-    for old, new in replacements.items():
-        new.meta["example_value"] = example_of(old)
-        old.replace_all_uses_with(new)
+                    replacements[holder] = _as_held(results[number], value, holder, sizes_of).node
+    for holder, new in replacements.items():
+        new.meta["example_value"] = example_of(holder.node)
+        for user in list(holder.node.users):
+            if user not in flow.positions or flow.positions[user] > holder.position:
+                user.replace_input_with(holder.node, new)
 
     covered = {node for match in matches for node in match.nodes}
     for query in [user for node in covered for user in node.users if is_size_query(user)]:
@@ -59,7 +61,7 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
         for user in list(query.users):
             user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda n: answer if n is query else n)  # noqa: B023
         graph.erase_node(query)
-    _remove_unused(graph, flow, covered)
+    _remove_unused(graph, flow, covered, {flow.nodes[h.position]: flow.storages[h.node] for h in replacements})
     module.recompile()
 
 
@@ -90,10 +92,15 @@ def _as_held(tensor: Any, value: Value, holder: Holder, sizes_of: Callable[[Sequ
     return _permuted(_permuted(tensor, order).contiguous(), _inverse(order))
 
 
-def _remove_unused(graph: fx.Graph, flow: Dataflow, candidates: set[fx.Node]) -> None:
-    """An in-place operator has to stay for as long as anything can see the memory that it writes."""
+def _remove_unused(
+    graph: fx.Graph, flow: Dataflow, candidates: set[fx.Node], replaced: dict[fx.Node, set[int]]
+) -> None:
+    """An in-place operator has to stay for as long as anything can see the memory that it writes.
+
+    After each node in `replaced`, what seems to read that memory reads a kernel's result."""
     seen_later = set(flow.input_storages)
     for node in reversed(graph.nodes):
+        seen_later -= replaced.get(node, set()) - flow.input_storages
         if node in candidates and node.op != "placeholder" and not node.users and not flow.writes[node] & seen_later:
             graph.erase_node(node)
         else:

@@ -44,7 +44,7 @@ class Term:
 class Value:
     term: Term
     dims: tuple[tuple[int, ...], ...]
-    unexpanded: "Value | None" = field(default=None, compare=False)  # pointwise operators broadcast this instead
+    unexpanded: Any = field(default=None, compare=False)  # the Value that pointwise operators broadcast instead
 
     @property
     def shape(self) -> list[Size]:

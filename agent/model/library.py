@@ -1,18 +1,24 @@
 """The stored solutions that may serve a graph: the bundled ones, and a workspace's if it is named."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
 
 from agent.export.kernels import kernel_of
 from agent.export.runtime.kernels import Kernel
+from agent.export.runtime.splicing import devices_in
 from agent.graph.capture import tensors_in
+from agent.graph.constants import Family
 from agent.graph.dataflow import example_of
+from agent.graph.matching import Matcher
 from agent.graph.signatures import weight_shapes
 from agent.graph.terms import NoCanonicalForm, hint
 from agent.store import bundled
@@ -40,6 +46,32 @@ def kernels_for(graph: fx.GraphModule, workspace: Path | None, frozen: bool) -> 
         except Exception as error:  # one bad solution must not fail the user's compile
             logger.warning("%s is left out: %s", solution.folder, error)
     return found
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    """A stored solution's problem in a graph, at one set of constants."""
+
+    solution: Solution
+    overrides: dict[str, Any]  # on top of the solution's own; empty where it was verified for these very constants
+    places: list[frozenset[fx.Node]]
+
+
+def occurrences(graph: fx.GraphModule, workspace: Path | None) -> list[Occurrence]:
+    """The solutions that were verified for a place's constants come first, and then the faster ones."""
+    found: list[Occurrence] = []
+    solutions = sorted(solutions_for(graph, workspace), key=lambda each: -_gain(each, frozen=True))
+    matcher = Matcher(graph)
+    for solution, device in itertools.product(solutions, devices_in(graph)):
+        contest = solution.record.contest
+        if (solution.record.machine.device == "cpu") == (device.type == "cpu"):
+            try:
+                family = Family(solution.problem(), HALF_TYPES.get(contest.precision), contest.mode != "eval", device)
+                for overrides, matches in family.find(matcher):
+                    found.append(Occurrence(solution, overrides, [match.nodes for match in matches]))
+            except Exception as error:
+                logger.warning("%s is left out: %s", solution.folder, error)
+    return sorted(found, key=lambda each: len(each.overrides))
 
 
 def solutions_for(graph: fx.GraphModule, workspace: Path | None) -> list[Solution]:

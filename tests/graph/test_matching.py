@@ -222,6 +222,22 @@ def test_attention_by_hand_and_two_outputs():
     assert [spliced.check(torch.randn(*size, 8)) for size in [(2, 5), (3, 7), (1, 1)]] == [1, 1, 1]
 
 
+def test_a_block_that_assigns_to_slices_matches_only_the_same_assignments():
+    body = "y = torch.empty_like(x)\ny[:, :2] = x[:, 2:].sin()\ny[:, 2:] = x[:, :2]\ny[y < 0] = 0\nreturn y"
+    kernel = kernel_for("", body, "torch.randn(3, 4)")
+
+    def swap(x, first, second):
+        y = torch.empty_like(x)
+        y[:, first] = x[:, 2:].sin()
+        y[:, second] = x[:, :2]
+        y[y < 0] = 0
+        return y.view(-1)
+
+    same = Spliced(lambda x: swap(x, slice(2), slice(2, 4)), kernel)
+    assert same.check(torch.randn(3, 4)) == 1 and "sin" not in same.graphs[0].code
+    assert Spliced(lambda x: swap(x, slice(2, 4), slice(2)), kernel).check(torch.randn(3, 4)) == 0
+
+
 def test_widening_casts_do_not_count_but_rounding_does():
     layers, inputs = "self.norm = nn.RMSNorm(8, eps=1e-6)", "torch.randn(4, 8)"
     gain = torch.randn(8)

@@ -1,1 +1,3 @@
-"""What an exported file holds. These modules are joined into it, so they import only each other, torch and Python."""
+"""What an exported file holds. These modules are joined into it with the matcher's, so they import
+only those, torch and Python, and no two define one name.
+"""
