@@ -1,4 +1,4 @@
-"""The memory that the judge shares with a contender: inputs go in, outputs come out, and nothing is pickled back."""
+"""The memory that the judge shares with a runner: inputs go in, outputs come out, and nothing is pickled back."""
 
 from dataclasses import dataclass
 
@@ -13,30 +13,47 @@ POISON = 0xFF  # a NaN in every float type
 
 @dataclass(frozen=True)
 class Slot:
+    """A tensor's place: a storage of `size` bytes at `offset`, in which it starts at element `start`."""
+
     offset: int
+    size: int
     info: TensorInfo
+    start: int = 0
 
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.info.dtype)
 
     @property
-    def size(self) -> int:
-        return self.info.numel * self.dtype.itemsize
-
-    @property
     def next_offset(self) -> int:
         return self.offset + (self.size // _GUARD + 2) * _GUARD
 
 
-def lay_out(infos: list[TensorInfo]) -> list[Slot]:
+def lay_out(infos: list[TensorInfo], after: int = 0) -> list[Slot]:
+    """Slots for dense tensors, one after another."""
     slots: list[Slot] = []
     for info in infos:
-        slots.append(Slot(slots[-1].next_offset if slots else _GUARD, info))
+        size = info.numel * getattr(torch, info.dtype).itemsize
+        slots.append(Slot(slots[-1].next_offset if slots else max(after, _GUARD), size, info))
+    return slots
+
+
+def lay_out_like(tensors: list[torch.Tensor], separate: bool = False) -> list[Slot]:
+    """Slots with the tensors' own strides and offsets, which share storage as they do unless `separate`."""
+    slots: list[Slot] = []
+    offsets: dict[object, int] = {}
+    for index, tensor in enumerate(tensors):
+        storage = tensor.untyped_storage()
+        free = max((slot.next_offset for slot in slots), default=_GUARD)
+        offset = offsets.setdefault(index if separate else storage._cdata, free)
+        info = TensorInfo(shape=list(tensor.shape), stride=list(tensor.stride()), dtype=str(tensor.dtype).split(".")[1])
+        slots.append(Slot(offset, storage.nbytes(), info, int(tensor.storage_offset())))
     return slots
 
 
 class SharedMemory:
+    """One process's mapping of the block."""
+
     def __init__(self, device: Device, descriptor: int, size: int) -> None:
         self.descriptor, self.size = descriptor, size
         self._device = device
@@ -46,7 +63,11 @@ class SharedMemory:
         if not slot.size:
             return torch.empty(slot.info.shape, dtype=slot.dtype, device=self._device.name)
         tensor = torch.empty(0, dtype=slot.dtype, device=self._device.name)
-        return tensor.set_(self._window(slot.offset, slot.size).untyped_storage(), 0, slot.info.shape, slot.info.stride)
+        return tensor.set_(self.storage(slot).untyped_storage(), slot.start, slot.info.shape, slot.info.stride)
+
+    def storage(self, slot: Slot) -> torch.Tensor:
+        """The slot's bytes, with any gaps."""
+        return self._window(slot.offset, slot.size)
 
     def poison(self, end: int) -> None:
         self._window(0, end).fill_(POISON)

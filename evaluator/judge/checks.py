@@ -1,28 +1,34 @@
 """Decides whether a candidate computes what the reference computes."""
 
-import math
+from dataclasses import replace
 from itertools import islice
 
 import torch
 
 from evaluator.errors import Failure, ProblemError
-from evaluator.judge.reference import Inputs, tensors_of
+from evaluator.judge import variants
+from evaluator.judge.reference import Inputs
 from evaluator.judge.runner_handle import Call, RunnerHandle, Stage
-from evaluator.judge.trials import Expected, Trial, Trials, new_seed
-from evaluator.numerics.comparison import Size, Spread, errors, further_than, is_discrete, locate
-from evaluator.numerics.tensors import pieces, sample
+from evaluator.judge.second_look import SecondLook
+from evaluator.judge.trials import Trial, Trials, new_seed
+from evaluator.numerics.comparison import Spread, errors
+from evaluator.numerics.layout import tensors_of
+from evaluator.numerics.local_scale import LocalScale
+from evaluator.numerics.tensors import at_least_fp32, pieces, sample
+from evaluator.numerics.tolerance import Scale, Tolerance
 from evaluator.verdict import TrialResult
 
-_MOST_FRAGILE = 0.05
 _WEIGHTS_PROBED = 24
 _KERNELBENCH_TRIALS = 5
 
 
 class StrictChecks:
+    """Puts a candidate through a problem's trials, and raises a `Failure` at the first one that it fails."""
+
     def __init__(self, stage: Stage, trials: Trials) -> None:
         self._stage, self.trials, self._reference = stage, trials, stage.reference
         self.labels: dict[str, str] = {}
-        self._timed_limits: list[Size] = []
+        self._for_samples: list[Tolerance] = []
 
     def verify(self, candidate: RunnerHandle) -> list[TrialResult]:
         trials = self.trials
@@ -33,18 +39,22 @@ class StrictChecks:
         glimpses: dict[bool, list[torch.Tensor]] = {False: [], True: []}
         for trial, expected in trials:
             results.append(self._run(candidate, trial, expected))
-            glimpses[trial.changed_weights].append(torch.cat([_glimpse(result.truth) for result in expected]))
+            if not trial.is_coarse:
+                glimpses[trial.changed_weights].append(torch.cat([_glimpse(result.truth) for result in expected]))
             if trial == trials.own:
-                # Against eager mode there are two errors, not one.
-                self._timed_limits = [Size(1.5 * e.limit.rms, 1.5 * e.limit.largest) for e in expected]
+                self._for_samples = list(map(_for_samples, expected))
                 self._check_output_survives(candidate, trial)
+                self._check_aliases(candidate, trial)
             del expected  # it may be large, and the next one is about to be worked out
+            self._stage.device.give_way()
         if not results:
             reasons = "; ".join(sorted(set(trials.left_out.values())))
             raise ProblemError(
                 f"Problem {self._reference.problem.name} is unverifiable: on every kind of input, {reasons}."
             )
-        self.labels = _dependence_on_input(list(glimpses.values()))
+        self.labels = _dependence_on_input(list(glimpses.values())) | self._try_non_finite(candidate)
+        candidate.forget(self._reference.updated_buffers)  # extreme inputs may have left NaNs in them
+        candidate.write(trials.changed)
         return results
 
     def verify_briefly(self, candidate: RunnerHandle) -> TrialResult | None:
@@ -52,13 +62,13 @@ class StrictChecks:
         expected = self.trials.expect(self.trials.own)
         if expected is None:
             return None
-        self._timed_limits = [wanted.limit * 1.5 for wanted in expected]
+        self._for_samples = list(map(_for_samples, expected))
         return self._run(candidate, self.trials.own, expected)
 
     def inspect(self, trial: Trial, inputs: Inputs, call: Call, eager: Call) -> None:
         """Check a timed call's samples against eager mode's. Only a doubtful call costs a comparison with the truth."""
         self._check_inputs(inputs)
-        if self._timed_limits and all(map(Size.admits, self._timed_limits, map(errors, call.samples, eager.samples))):
+        if self._for_samples and all(map(_samples_agree, self._for_samples, call.samples, eager.samples)):
             return
         # Anything that arrived after the samples were taken does not count.
         for result, taken, positions in zip(self._stage.results, call.samples, call.positions, strict=True):
@@ -72,18 +82,17 @@ class StrictChecks:
                 )
                 raise Failure("incorrect", f"{hint}\n{failure.reason}") from None
 
-    def _compare(self, trial: Trial, expected: list[Expected]) -> TrialResult:
-        """Judge the results that are in the arena."""
+    def _compare(self, trial: Trial, expected: list[Tolerance]) -> TrialResult:
+        """Judge the results that are in shared memory."""
         passed = []
         for index, (got, wanted) in enumerate(zip(self._stage.results, expected, strict=True)):
-            found = errors(got, wanted.truth, wanted.ignored)
-            if not wanted.limit.admits(found):
-                found = self._excuse_ties(trial, index, got, wanted, found)
-            if not wanted.limit.admits(found):
-                raise Failure(
-                    "incorrect", f"{self._name(index)} is wrong on {trial.name}: {_mismatch(got, wanted, found)}"
-                )
-            passed.append(_result(trial.name, found, wanted))
+            found = wanted.errors(got)
+            if not wanted.admits(found):
+                wanted, found = SecondLook(self._reference, self.trials, trial, index).reconsider(got, wanted)
+            if not wanted.admits(found):
+                reason = f"{self._name(index)} is wrong on {trial.name}: {wanted.describe(got, found)} {trial.hint}"
+                raise Failure("incorrect", reason.strip())
+            passed.append(_result(trial.name, found.overall, wanted))
         return max(passed, key=lambda result: result.error / (result.error_limit or 1))
 
     def _check_inputs(self, inputs: Inputs) -> None:
@@ -93,10 +102,10 @@ class StrictChecks:
         ):
             if index not in self._reference.overwritten and not _identical(view, given):
                 raise Failure("rejected", f"Input {index} was overwritten. The reference leaves it unchanged.")
-            if not stage.arena.guards_intact(slot):
+            if not stage.is_untouched_around(slot):
                 raise Failure("incorrect", f"Out-of-bounds write next to input {index}.")
 
-    def _run(self, candidate: RunnerHandle, trial: Trial, expected: list[Expected]) -> TrialResult:
+    def _run(self, candidate: RunnerHandle, trial: Trial, expected: list[Tolerance]) -> TrialResult:
         inputs, training = self.trials.inputs(trial), self._reference.model.training
         self._stage.device.release_memory()
         candidate.write(self.trials.weights(trial))
@@ -132,15 +141,42 @@ class StrictChecks:
                 "incorrect", "The next call overwrote an earlier call's output. Return a new tensor each time."
             )
 
-    def _excuse_ties(self, trial: Trial, index: int, got: torch.Tensor, wanted: Expected, found: Spread) -> Spread:
-        wrong = further_than(got, wanted.truth, wanted.limit.largest)
-        allowed = max(1, _MOST_FRAGILE * wrong.numel()) if wrong.numel() > 1 else 0
-        if int(wrong.count_nonzero()) > allowed:
-            return found
-        fragile = self.trials.fragile(trial, index, wanted.limit.largest)
-        if not is_discrete(got) and int(fragile.count_nonzero()) > allowed:
-            return found
-        return errors(got, wanted.truth, fragile if wanted.ignored is None else fragile | wanted.ignored)
+    def _check_aliases(self, candidate: RunnerHandle, trial: Trial) -> None:
+        slots = self._stage.fill(self.trials.inputs(trial))
+        found = candidate.ask("aliases", list[tuple[int, str]], inputs=slots, seed=trial.call_seed)
+        candidate.tell("release_memory")
+        for index, other in found:
+            if (index, other) not in self._reference.aliases:
+                raise Failure(
+                    "incorrect",
+                    f"Output {index} shares memory with {other}, and the reference's does not. A caller who changes "
+                    "one in place would change both. Return a tensor of its own.",
+                )
+
+    def _try_non_finite(self, candidate: RunnerHandle) -> dict[str, str]:
+        """Only a label, since the hardware's max() drops a NaN, and a tile's zero padding spreads one."""
+        trials, reference = self.trials, self._reference
+        if trials.declared or not reference.operators.takes_non_finite:
+            return {}
+        inputs, seed = variants.with_non_finite(trials.inputs(trials.own)), new_seed()
+        try:
+            wanted = reference.run(inputs, trials.changed, seed)
+        except Exception:
+            return {}
+        if [result.shape for result in wanted] != [result.shape for result in self._stage.results]:
+            return {}
+        self._stage.device.release_memory()
+        candidate.write(trials.changed)
+        try:
+            candidate.call(inputs, seed)
+        except Failure as failure:
+            raise Failure(failure.status, f"On inputs that hold NaN and infinity: {failure.reason}") from None
+        candidate.tell("release_memory")
+        for index, (got, result) in enumerate(zip(self._stage.results, wanted, strict=True)):
+            if result.is_floating_point() and (count := errors(got, result).non_finite):
+                where = f"{count:,} of {got.numel():,} values of {self._name(index).lower().rstrip(',')}"
+                return {"nan_differs": f"given NaN or infinity, it passes them on otherwise than PyTorch, in {where}"}
+        return {}
 
     def _stale_weights(self, candidate: RunnerHandle, inputs: Inputs) -> list[str]:
         """Weights whose change moves the reference's output but not the candidate's."""
@@ -178,7 +214,9 @@ class StrictChecks:
 def verify_as_kernelbench(stage: Stage, candidate: RunnerHandle) -> list[TrialResult]:
     """That benchmark's check: its own inputs, `allclose` against the ordinary reference, and nothing else."""
     reference = stage.reference
-    tolerance = 1e-2 if reference.settings.precision in ("fp16", "bf16") else 1e-4
+    precision = reference.settings.precision
+    half = reference.operators.computes_in_half if precision == "native" else precision in ("fp16", "bf16")
+    tolerance = 1e-2 if half else 1e-4
     results = []
     for number in range(1, _KERNELBENCH_TRIALS + 1):
         inputs, seed, name = reference.draw(new_seed()), new_seed(), f"KernelBench trial {number}"
@@ -205,8 +243,19 @@ def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
-def _result(name: str, found: Spread, wanted: Expected) -> TrialResult:
-    rms, largest = wanted.scale.rms or 1, wanted.scale.largest or 1
+def _for_samples(wanted: Tolerance) -> Tolerance:
+    """For values from anywhere in a result. They are compared with eager mode's, so there are two errors, not one."""
+    anywhere = Scale(local=tuple(LocalScale(scale.largest) for scale in wanted.scale.local))
+    return Tolerance(torch.empty(0), None, anywhere, wanted.limit * 1.5, wanted.local_limit * 1.5)
+
+
+def _samples_agree(wanted: Tolerance, ours: torch.Tensor, eager: torch.Tensor) -> bool:
+    wanted = replace(wanted, truth=at_least_fp32(eager))
+    return wanted.admits(wanted.errors(ours))
+
+
+def _result(name: str, found: Spread, wanted: Tolerance) -> TrialResult:
+    rms, largest = wanted.scale.overall.rms or 1, wanted.scale.overall.largest or 1
     return TrialResult(
         name=name,
         error=found.rms / rms,
@@ -214,26 +263,6 @@ def _result(name: str, found: Spread, wanted: Expected) -> TrialResult:
         largest_error=found.largest / largest,
         largest_error_limit=wanted.limit.largest / largest,
     )
-
-
-def _mismatch(got: torch.Tensor, wanted: Expected, found: Spread) -> str:
-    scale = wanted.scale.rms or 1
-    if is_discrete(got):
-        how, threshold = "values differ", math.inf
-    elif found.non_finite:
-        how, threshold = "NaNs or infinities are not where the reference has them", math.inf
-    else:
-        how = (
-            f"relative error {found.rms / scale:.2g} in norm (limit {wanted.limit.rms / scale:.2g}), "
-            f"largest error {found.largest:.3g} (limit {wanted.limit.largest:.3g})"
-        )
-        threshold = min(wanted.limit.largest, found.largest / 2)
-    wrong = further_than(got, wanted.truth, threshold)
-    if wanted.ignored is not None:
-        wrong &= ~wanted.ignored
-    first = tuple(int(i) for i in torch.unravel_index(wrong.reshape(-1).view(torch.uint8).argmax(), wrong.shape))
-    example = f"At {list(first)} it is {got[first].item():.7g} and should be {wanted.truth[first].item():.7g}."
-    return f"{how}. Off in {locate(wrong)}. {example}"
 
 
 def _glimpse(truth: torch.Tensor) -> torch.Tensor:

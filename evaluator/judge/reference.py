@@ -1,23 +1,29 @@
 """The problem's own model, which the judge can run with any weights and in any arithmetic."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from evaluator.device import policy
 from evaluator.device.base import Device
+from evaluator.device.lazy_modules import with_lazy_inputs
+from evaluator.device.shared_memory import lay_out_like
 from evaluator.errors import ProblemError
 from evaluator.facts import Cost
 from evaluator.judge.cost import Meter, size_of
+from evaluator.judge.operators import Operators, WithoutTieOrder
 from evaluator.limits import MIB
 from evaluator.numerics.arithmetic import Float64, Tf32, widen
-from evaluator.numerics.tensors import dense_info, flatten
+from evaluator.numerics.layout import aliases, is_plain, map_keeping_layout, shares_storage, tensors_of
+from evaluator.numerics.tensors import dense_info, flatten, info
 from evaluator.problem import Problem
 from evaluator.runner.loading import blame_problem, load_problem
 from evaluator.runner.messages import describe_weights, named_weights, tensor_attributes
@@ -25,14 +31,10 @@ from evaluator.settings import Settings
 
 Inputs = list[Any]
 Weights = dict[str, torch.Tensor]
-Arithmetic = Literal["native", "float64", "fp32", "tf32 rounded", "tf32 truncated"]
+Arithmetic = Literal["native", "float64", "float64 without casts", "fp32", "tf32 rounded", "tf32 truncated"]
 
 CONSTRUCTION_SEED = 42  # no secret: both sides must build their models under it
 SLICE_BYTES = 256 * MIB
-
-
-def tensors_of(inputs: Inputs) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
 
 
 class Reference:
@@ -43,11 +45,13 @@ class Reference:
         self.module = load_problem(problem)
         with blame_problem(problem, "fails in get_init_inputs() or in Model's constructor"):
             policy.seed_everything(CONSTRUCTION_SEED)
-            self.init_arguments = list(self.module.get_init_inputs() or [])
+            arguments = list(self.module.get_init_inputs() or [])
+            self.init_arguments = with_lazy_inputs(arguments, self.module, problem.source)
             self.model = policy.construct(self.module.Model, self.init_arguments, CONSTRUCTION_SEED, settings)
         self.weight_infos = describe_weights(self.model)
         self.parameters = {weight.name for weight in self.weight_infos if weight.is_parameter}
         self.initial: Weights = {name: weight.detach() for name, weight in named_weights(self.model).items()}
+        self.has_explicit_casts = False  # known after the first run in float64
         with device.hold("shared"), blame_problem(problem, "fails in forward()"):
             self._observe()
             self._rows = self._rows_per_slice()
@@ -77,23 +81,29 @@ class Reference:
                 inputs = make()
             if not isinstance(inputs, list | tuple):
                 raise TypeError(f"it must return a list of forward()'s arguments, not {type(inputs).__name__}")
-            return tree_map_only(torch.Tensor, lambda tensor: policy.cast(tensor.detach(), self.settings), list(inputs))
+            detached = tree_map_only(torch.Tensor, torch.detach, list(inputs))
+            return map_keeping_layout(lambda tensor: policy.cast(tensor, self.settings), detached)
 
     def run(self, inputs: Inputs, weights: Weights, seed: int, arithmetic: Arithmetic = "native") -> list[torch.Tensor]:
-        state = self._state(weights)
-        if arithmetic == "float64":
-            state, inputs = tree_map_only(torch.Tensor, widen, (state, inputs))
+        state, float64 = self._state(weights), None
+        # Slices of the batch are views too, which must not bring the whole batch along.
+        each = map_keeping_layout if self._has_views else partial(tree_map_only, torch.Tensor)
+        if arithmetic.startswith("float64"):
+            state, inputs = tree_map_only(torch.Tensor, widen, state), each(widen, inputs)
+            float64 = Float64(self._drawn_as, self._working_eps if arithmetic == "float64" else math.inf)
         if self.overwritten:
-            inputs = tree_map_only(torch.Tensor, torch.clone, inputs)
+            inputs = each(torch.clone, inputs)
         with ExitStack() as stack:
             if arithmetic != "native":
                 stack.enter_context(policy.allowing_tf32(False))
-            if arithmetic == "float64":
-                stack.enter_context(Float64(policy.cast(torch.zeros(()), self.settings).dtype))
+            if float64:
+                stack.enter_context(float64)
             if arithmetic.startswith("tf32"):
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # shows attention's products
                 stack.enter_context(Tf32(self.settings, rounding=arithmetic == "tf32 rounded"))
             outputs, _ = flatten(self._call(state, inputs, seed))
+        if float64 and float64.has_rounded:
+            self.has_explicit_casts = True
         overwritten = [tensors_of(inputs)[index] for index in self.overwritten]
         return [tensor.to(self.settings.device).contiguous() for tensor in outputs + overwritten]
 
@@ -110,6 +120,19 @@ class Reference:
     def sliced(self) -> bool:
         return self._rows is not None
 
+    def results_with_open_ties(self, weights: Weights) -> set[int]:
+        """The results that depend on the order of equal values where PyTorch promises none, as `topk`'s indices do."""
+        if not self.operators.selects:
+            return set()
+        _, inputs = next(self.slices(self.draw(0)))
+        usual = self.run(inputs, weights, 0)
+        try:
+            with WithoutTieOrder():
+                spoilt = self.run(inputs, weights, 0)
+        except Exception:
+            return set(range(len(usual)))
+        return {index for index, pair in enumerate(zip(usual, spoilt, strict=True)) if not roughly_equal(*pair)}
+
     def _state(self, weights: Weights) -> Weights:
         """Copies of all that a call might update, so that no run affects the next."""
         attributes = tensor_attributes(self.model)
@@ -125,8 +148,7 @@ class Reference:
         """Learn what a call does: its cost, its outputs, what it overwrites, and whether it repeats itself."""
         inputs, state = self.draw(0), self._state(self.initial)
         given = tensors_of(inputs)
-        self.example = tree_map_only(torch.Tensor, dense_info, inputs)
-        self.inputs = [dense_info(tensor) for tensor in given]
+        self._observe_inputs(inputs)
         self.cost = Cost(input_bytes=size_of(inputs), weight_bytes=size_of(self.initial))
         versions = [tensor._version for tensor in given]
         output = self._call(state, inputs, 0)
@@ -136,25 +158,39 @@ class Reference:
         self.outputs = [dense_info(tensor) for tensor in outputs]
         self.cost.output_bytes = size_of(outputs)
         self.overwritten = [index for index, tensor in enumerate(given) if tensor._version != versions[index]]
-        held = {tensor.untyped_storage().data_ptr() for tensor in (*given, *state.values())}
-        self.returns_views = any(tensor.untyped_storage().data_ptr() in held for tensor in outputs)
         buffers = self.initial.keys() - self.parameters
         self.updated_buffers = {name for name in buffers if not torch.equal(state[name], self.initial[name])}
+        self.returns_views = bool(aliases(outputs, [], inputs, state))
         first = [tensor.clone() for tensor in outputs] if self.returns_views else outputs
-        del inputs, given, output, outputs
-        inputs = self.draw(0)
-        with Meter(self.cost):
+        del inputs, given, output
+        inputs, self.operators = self.draw(0), Operators()
+        with Meter(self.cost), self.operators:
             second, _ = flatten(self._call(state, inputs, 0))
         self.repeats = all(map(roughly_equal, first, second))
+        self.aliases = aliases(second, outputs, inputs, state)
+
+    def _observe_inputs(self, inputs: Inputs) -> None:
+        given = tensors_of(inputs)
+        self.example = tree_map_only(torch.Tensor, info, inputs)
+        self.inputs = [info(tensor) for tensor in given]
+        self.inputs_share_storage = shares_storage(given)
+        self._has_views = self.inputs_share_storage or not all(map(is_plain, given))
+        self.input_slots, self.separate_input_slots = lay_out_like(given), lay_out_like(given, separate=True)
+        parameters = [self.initial[name] for name in sorted(self.parameters)]
+        types = [tensor.dtype for tensor in given + parameters if tensor.is_floating_point() and tensor.itemsize > 1]
+        self._drawn_as = types[0] if types else policy.cast(torch.zeros(()), self.settings).dtype
+        self._working_eps = max(torch.finfo(dtype).eps for dtype in (*types, self._drawn_as, torch.float32))
 
     def _take(self, inputs: Inputs, rows: slice) -> Inputs:
         return tree_map_only(torch.Tensor, lambda t: t[rows] if t.shape[:1] == (self._batch,) else t, inputs)
 
     def _rows_per_slice(self) -> int | None:
         """Rows are independent if two of them give the same result alone as among four, the others changed."""
-        self._batch = next((info.shape[0] for info in self.inputs if info.shape), 0)
+        self._batch = next((given.shape[0] for given in self.inputs if given.shape), 0)
         slices = self.cost.peak_bytes // max(SLICE_BYTES, 2 * self.cost.weight_bytes)
-        if slices < 2 or self._batch < 4 or any(info.shape[:1] != [self._batch] for info in self.outputs):
+        if slices < 2 or self._batch < 4 or self._has_views:
+            return None
+        if any(output.shape[:1] != [self._batch] for output in self.outputs):
             return None
         four = tree_map_only(torch.Tensor, torch.clone, self._take(self.draw(1), slice(4)))
         for tensor in tensors_of(four):

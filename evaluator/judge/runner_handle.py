@@ -1,7 +1,7 @@
 """The judge's side of a model that runs in another process."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,10 +11,11 @@ from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 from torch.utils._pytree import tree_map_only
 
 from evaluator.device.base import Device
-from evaluator.device.shared_memory import SharedMemory, Slot, lay_out
+from evaluator.device.shared_memory import POISON, SharedMemory, Slot, lay_out
 from evaluator.errors import Failure
-from evaluator.judge.reference import CONSTRUCTION_SEED, Inputs, Reference, Weights, tensors_of
+from evaluator.judge.reference import CONSTRUCTION_SEED, Inputs, Reference, Weights
 from evaluator.judge.weights import pair
+from evaluator.numerics.layout import distinct, shares_storage, tensors_of
 from evaluator.numerics.tensors import dense_info, info
 from evaluator.process.worker import Worker
 from evaluator.runner.messages import Contract, WeightInfo
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 
 class Report(BaseModel):
-    """What a contender claims about a call."""
+    """What a runner claims about a call."""
 
     milliseconds: float = Field(gt=0, allow_inf_nan=False)
     memory: int | None
@@ -31,6 +32,8 @@ class Report(BaseModel):
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a runner, with its results at the positions that were asked for."""
+
     report: Report
     round_trip_ms: float  # by the judge's own clock
     positions: list[torch.Tensor]
@@ -38,42 +41,62 @@ class Call:
 
 
 class Stage:
-    """The arena, laid out for one problem. Weights pass through it one at a time, between calls."""
+    """The shared memory, laid out for one problem. Weights pass through it one at a time, between calls."""
 
     def __init__(
         self, reference: Reference, device: Device, at_least: int = 0, arena: SharedMemory | None = None
     ) -> None:
         """Takes new shared memory of `at_least` bytes, unless given an `arena` that has `bytes_needed`."""
         self.reference, self.device = reference, device
-        slots = _slots(reference)
-        self.input_slots, output_slots = slots[: len(reference.inputs)], slots[len(reference.inputs) :]
-        self._end = slots[-1].next_offset
+        output_slots = _output_slots(reference)
+        self._end = output_slots[-1].next_offset
         size = max(at_least, self.bytes_needed(reference))
         self.arena = arena or SharedMemory(device, device.share_memory(size), size)
         self.contract = Contract(reference.structure, reference.outputs, output_slots, self.arena.size)
-        self.inputs = [self.arena.view(slot) for slot in self.input_slots]
+        self._place_inputs(reference.input_slots)
         self._outputs = [self.arena.view(slot) for slot in output_slots]
 
     @staticmethod
     def bytes_needed(reference: Reference) -> int:
         weights = (lay_out([info(weight)])[0] for weight in reference.initial.values())
-        return max(slot.next_offset for slot in (_slots(reference)[-1], *weights))
+        return max(slot.next_offset for slot in (_output_slots(reference)[-1], *weights))
 
     @property
     def results(self) -> list[torch.Tensor]:
         return self._outputs + [self.inputs[index] for index in self.reference.overwritten]
 
     def fill(self, inputs: Inputs) -> Inputs:
-        """Wipe the last contender's outputs and put the inputs in. Returns them with slots in place of tensors."""
+        """Wipe the last runner's outputs and put the inputs in. Returns them with slots in place of tensors."""
+        reference, given = self.reference, tensors_of(inputs)
+        if reference.inputs_share_storage:
+            self._place_inputs(reference.input_slots if shares_storage(given) else reference.separate_input_slots)
         self.arena.poison(self._end)
-        for view, tensor in zip(self.inputs, tensors_of(inputs), strict=True):
-            view.copy_(tensor)
+        for view, tensor in zip(self.inputs, given, strict=True):
+            target = distinct(view)
+            target.copy_(tensor if target.shape == view.shape else distinct(tensor))
         slots = iter(self.input_slots)
         return tree_map_only(torch.Tensor, lambda _: next(slots), inputs)
 
+    def is_untouched_around(self, slot: Slot) -> bool:
+        """Whether the guards of an input's storage, and any gaps between its values, still hold the poison."""
+        if not self.arena.guards_intact(slot):
+            return False
+        if slot.size == slot.info.numel * slot.dtype.itemsize:
+            return True
+        rest = self.arena.storage(slot).clone()
+        for other in self.input_slots:
+            if other.offset == slot.offset:
+                size = other.dtype.itemsize
+                strides = [step * size for step in other.info.stride]
+                rest.as_strided([*other.info.shape, size], [*strides, 1], other.start * size).fill_(POISON)
+        return bool((rest == POISON).all())
+
+    def _place_inputs(self, slots: list[Slot]) -> None:
+        self.input_slots, self.inputs = slots, [self.arena.view(slot) for slot in slots]
+
 
 class RunnerHandle:
-    """Its process is stopped whenever it has no request to answer."""
+    """Gives orders to a runner, whose process is stopped whenever it has no request to answer."""
 
     def __init__(self, worker: Worker, stage: Stage) -> None:
         self.worker, self._stage = worker, stage
@@ -105,6 +128,11 @@ class RunnerHandle:
                 self.tell("write_weight", name=theirs, slot=slot)
                 self._written[ours] = weights[ours]
 
+    def forget(self, names: Iterable[str]) -> None:
+        """The model has changed these weights itself, so the next `write` must not skip them."""
+        for name in names:
+            self._written.pop(name, None)
+
     def call(self, inputs: Inputs, seed: int, positions: list[torch.Tensor] | None = None, **options: Any) -> Call:
         """Run on a cold cache. The results are sampled before the judge's clock stops, so late work is of no use."""
         stage = self._stage
@@ -132,9 +160,10 @@ class RunnerHandle:
             self.worker.pause()
 
 
-def _slots(reference: Reference) -> list[Slot]:
+def _output_slots(reference: Reference) -> list[Slot]:
     outputs = [torch.empty(out.shape, dtype=getattr(torch, out.dtype), device="meta") for out in reference.outputs]
-    return lay_out(reference.inputs + [info(tensor) for tensor in outputs])
+    after = max((slot.next_offset for slot in reference.separate_input_slots), default=0)
+    return lay_out([info(tensor) for tensor in outputs], after)
 
 
 def _parse(answer_type: type[T], answer: Any) -> T:

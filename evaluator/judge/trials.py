@@ -1,26 +1,43 @@
-"""The checks that a candidate must pass: which inputs, which weights, the truth, and how far from it is allowed."""
+"""The trials that a candidate must pass: which inputs, which weights, and what is expected of each result.
+
+A trial is one call. It names a kind of input (see `variants`), a set of weights and a secret seed, and its inputs are
+drawn again from that seed whenever they are needed. There are two families:
+
+- Precise trials rescale the problem's own inputs. They use the tolerance as it is, and find small errors.
+- Coarse trials use inputs on which a classic mistake becomes a gross error: a maximum that starts from 0 on negative
+  rows, or a variance from E[x^2] - E[x]^2 on a large mean. Such inputs amplify honest rounding too, so their floor is
+  high, and one run of the reference is enough for their yardstick.
+
+A trial on which the reference itself fails, or is far from its own truth, is no evidence and is left out. Working a
+trial out takes several runs in float64, so it is done once, when the first candidate reaches it. Truths are kept while
+there is room. After that only the limits are kept, and the truth is computed again for each candidate.
+"""
 
 import copy
-import math
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from evaluator.errors import ProblemError
 from evaluator.judge import variants, weights
 from evaluator.judge.cost import size_of
-from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights, tensors_of
-from evaluator.numerics.comparison import Size, Spread, errors, further_than, is_discrete, spread
+from evaluator.judge.measuring import Draw, Measured, NoEvidence, local_scale, measure
+from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights, roughly_equal
+from evaluator.numerics.comparison import errors, is_discrete, spread
+from evaluator.numerics.layout import map_keeping_layout, tensors_of
 from evaluator.numerics.tensors import info
-from evaluator.numerics.tolerance import MOST_OFF, floor_of, limit_of, uses_tf32
+from evaluator.numerics.tolerance import MOST_OFF, Scale, Tolerance, floor_of, limit_of, uses_tf32  # noqa: F401
 from evaluator.runner.loading import blame_problem
 
-_MOST_UNKNOWN = 1 / 3
+COARSE_FLOOR = 2.0**-6
+_MORE_UNKNOWN, _MOST_UNKNOWN = 1 / 3, 0.9  # shares of a result that are not finite: above its usual share, and in all
 _SEEDS, _SEEDS_FOR_FEW_VALUES = 3, 8  # the error of a handful of values varies much more from seed to seed
+_INPUTS_PROBED, _BIASES_PROBED = 4, 4
+_BIAS_SHIFT = -4096.0
 
 
 def new_seed() -> int:
@@ -29,97 +46,124 @@ def new_seed() -> int:
 
 @dataclass(frozen=True)
 class Trial:
+    """The recipe for one call's inputs and weights."""
+
     kind: str = "own"
     changed_weights: bool = True
     other_mode: bool = False
-    positive: bool = False
+    positive: bool = False  # for a reference that cannot take negative values
+    separate: bool = False  # inputs that share memory get a storage each
+    shifted_biases: bool = False
+    declared: bool = False  # the kind is one of the problem's `get_input_variants()`
     seed: int = field(default_factory=new_seed)
     call_seed: int = field(default_factory=new_seed)  # the only one that a candidate sees
 
     @property
     def name(self) -> str:
-        inputs = "the problem's own" if self.kind == "own" else self.kind + " positive" * self.positive
-        return f"{inputs} inputs" + ", initial weights" * (not self.changed_weights) + ", other mode" * self.other_mode
+        kind = "the problem's own" if self.kind == "own" else self.kind
+        remarks = {
+            "initial weights": not self.changed_weights,
+            "other mode": self.other_mode,
+            "separate storage": self.separate,
+            "shifted biases": self.shifted_biases,
+        }
+        inputs = f"{kind} positive inputs" if self.positive else f"{kind} inputs"
+        return ", ".join([inputs, *(remark for remark, applies in remarks.items() if applies)])
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.shifted_biases or (not self.declared and self.kind in variants.COARSE)
+
+    @property
+    def is_extreme(self) -> bool:
+        """Whether it is there for the range of its values, and not for their precision."""
+        return self.is_coarse or self.kind == "beyond fp16"
+
+    @property
+    def hint(self) -> str:
+        """What these inputs are like and what usually fails on them, for whoever mends the kernel."""
+        if self.shifted_biases:
+            return f"A bias before a norm or a softmax is moved by {_BIAS_SHIFT:g}. {variants.CENTRE_FIRST}"
+        return variants.COARSE[self.kind] if self.is_coarse else ""
 
     def reseeded(self) -> "Trial":
         return replace(self, seed=new_seed())
 
 
-@dataclass
-class Expected:
-    """One result of a trial."""
-
-    truth: torch.Tensor
-    ignored: torch.Tensor | None  # where the references disagree on a discrete outcome
-    scale: Size
-    limit: Size
-
-
-class NoEvidence(Exception):
-    pass
-
-
 class Trials:
-    """Works each trial out when the first candidate reaches it, and keeps its truth too while there is room."""
+    """One problem's trials. Iterating gives each that is evidence, with a tolerance for each of its results."""
 
     def __init__(self, reference: Reference, room: int) -> None:
-        self._reference, self._room = reference, room
-        self._kept: dict[Trial, list[Expected]] = {}
-        self._outlines: dict[Trial, list[Expected]] = {}  # the limits of the others, with the truth left out
-        self._own_scales: dict[bool, list[tuple[Size, float]]] = {}
-        self._dropped: dict[Trial, str] = {}
         self.truth_arithmetic: Arithmetic = "float64"
-        self._has_tf32 = uses_tf32(reference.cost, reference.settings)
-        self.floor = floor_of(reference.cost, reference.settings)
+        self._start(reference, room)
         self._fixed_inputs = self._finds_fixed_inputs()
-        self._declared = self._declared_variants()
+        self.declared = self._declared_variants()
         self.initial, self.own = Trial(changed_weights=False), Trial()
         self.changed = self._change_weights()
-        self._variants = [Trial(kind) for kind in self._declared or variants.FACTORS]
-        # Changed biases can saturate a model's last activation, so one variant has the initial weights too.
-        self._first_variant = Trial(self._variants[0].kind, changed_weights=False)
-        self._other_mode = [Trial(other_mode=True)] if self._same_in_both_modes() else []
+        self._shifted = self._shift_biases()
+        self._maskable = [] if self.declared else self._inputs_that_take_minus_infinity()
+        self._open_ties = reference.results_with_open_ties(self.changed)
+        self._trials = self._choose()
+
+    def _start(self, reference: Reference, room: int) -> None:
+        self._reference, self._room = reference, room
+        self._kept: dict[Trial, list[Tolerance]] = {}
+        self._outlines: dict[Trial, list[Tolerance]] = {}  # the limits of the others, with the truth left out
+        self._own: dict[bool, list[tuple[Scale, float]]] = {}  # each result's scale and unknown share on own inputs
+        self._dropped: dict[Trial, str] = {}
+        self.__dict__.pop("_initial_scales", None)
 
     def resized(self, reference: Reference, room: int) -> "Trials":
         """The same kinds of input and the same weights at other sizes. Nothing is worked out until it is asked for."""
         other = copy.copy(self)
-        other._reference, other._room, other.floor = reference, room, floor_of(reference.cost, reference.settings)
-        other._kept, other._outlines, other._own_scales, other._dropped = {}, {}, {}, {}
+        other._start(reference, room)
         return other
+
+    @property
+    def floor(self) -> float:
+        floor = floor_of(self._reference.cost, self._reference.settings)
+        # Without float64, the yardstick does not show the rounding of the reference's own types.
+        return max(floor, 4 * self._reference.operators.eps) if self.truth_arithmetic == "fp32" else floor
 
     @property
     def left_out(self) -> dict[str, str]:
         return {trial.name: reason for trial, reason in self._dropped.items()}
 
-    def __iter__(self) -> Iterator[tuple[Trial, list[Expected]]]:
-        for trial in (self.initial, self._first_variant, self.own, *self._variants, *self._other_mode):
+    def __iter__(self) -> Iterator[tuple[Trial, list[Tolerance]]]:
+        for trial in self._trials:
             expected = self.expect(trial)
-            if expected is None and trial.kind != "own" and not self._declared:
+            if expected is None and not trial.declared and trial.kind in variants.WITH_BOTH_SIGNS:
                 trial = replace(trial, positive=True)
                 expected = self.expect(trial)
             if expected is not None:
                 yield trial, expected
 
     def weights(self, trial: Trial) -> Weights:
+        if trial.shifted_biases:
+            return self._reference.initial | self._shifted
         return self.changed if trial.changed_weights else self._reference.initial
 
     def inputs(self, trial: Trial) -> Inputs:
-        declared = trial.kind in self._declared
-        inputs = self._reference.draw(trial.seed, trial.kind if declared else None)
-        generator = self._generator(trial.seed + 1)
-        if trial.kind != "own" and not declared:
-            inputs = tree_map_only(
-                torch.Tensor, lambda t: variants.vary(t, trial.kind, generator, trial.positive), inputs
-            )
-        elif self._fixed_inputs and trial != self.initial:
-            inputs = tree_map_only(torch.Tensor, lambda tensor: variants.jitter(tensor, 0.1, generator), inputs)
+        inputs = self._reference.draw(trial.seed, trial.kind if trial.declared else None)
         if [str(info(t)) for t in tensors_of(inputs)] != [str(wanted) for wanted in self._reference.inputs]:
             raise ProblemError(
                 f"Problem {self._reference.problem.name} must give inputs of the same shapes and types every time."
             )
-        return inputs
+        if trial.declared or trial.kind == "own":
+            return self.jitter(inputs, 0.1, trial.seed + 1) if self._fixed_inputs and trial != self.initial else inputs
+        if trial.kind == "masked":
+            return variants.mask_corners(inputs, self._maskable)
+        return variants.vary(inputs, trial.kind, self.generator(trial.seed + 1), trial.positive, trial.separate)
 
-    def expect(self, trial: Trial, keep: bool = True) -> list[Expected] | None:
+    def jitter(self, inputs: Inputs, step: float, seed: int) -> Inputs:
+        """Each value of the inputs that are continuous moved by about `step` of itself."""
+        continuous, generator = iter(self._continuous), self.generator(seed)
+        return map_keeping_layout(lambda t: variants.jitter(t, step, generator) if next(continuous) else t, inputs)
+
+    def generator(self, seed: int) -> torch.Generator:
+        return torch.Generator(self._reference.settings.device).manual_seed(seed)
+
+    def expect(self, trial: Trial, keep: bool = True) -> list[Tolerance] | None:
         """None if the trial is no evidence."""
         if trial in self._kept or trial in self._dropped:
             return self._kept.get(trial)
@@ -139,34 +183,28 @@ class Trials:
             self._outlines[trial] = [replace(result, truth=result.truth.to("meta")) for result in expected]
         return expected
 
-    def fragile(self, trial: Trial, index: int, limit: float) -> torch.Tensor:
-        """Positions of a result that jump when the inputs barely move, as at a tie or a threshold.
+    def _choose(self) -> list[Trial]:
+        reference, declared = self._reference, bool(self.declared)
+        precise = [Trial(kind, declared=declared) for kind in self.declared or variants.FACTORS]
+        # Changed biases can saturate a model's last activation, so one variant has the initial weights too.
+        first = replace(precise[0].reseeded(), changed_weights=False)
+        trials = [self.initial, replace(first, separate=reference.inputs_share_storage and not declared), self.own]
+        trials += precise
+        if self._same_in_both_modes():
+            trials.append(Trial(other_mode=True))
+        if not declared:
+            applies = dict.fromkeys(("all-negative", "large-mean", "tied"), any(self._continuous))
+            applies["sorted"] = any(self._continuous) and reference.operators.selects
+            applies["masked"] = bool(self._maskable)
+            applies["fully masked"] = any(map(variants.is_mask, tensors_of(reference.draw(0))))
+            trials += [Trial(kind) for kind in variants.COARSE if applies[kind]]
+        if self._shifted:
+            trials.append(Trial(changed_weights=False, shifted_biases=True))
+        return trials
 
-        A candidate's rounding can tip a near tie that no reference tipped. Steps both ways cancel a smooth change.
-        """
-        inputs, step = self.inputs(trial), 8 * self.floor
-        if self._reference.settings.precision in ("fp16", "bf16"):
-            step = 2.0**-6
-
-        def run(moved: Inputs) -> torch.Tensor:
-            return self._reference.run(moved, self.weights(trial), trial.call_seed, "fp32")[index]
-
-        def nudged(by: float, seed: int) -> torch.Tensor:
-            generator = self._generator(seed)
-            return run(tree_map_only(torch.Tensor, lambda tensor: variants.jitter(tensor, by, generator), inputs))
-
-        middle = run(inputs)
-        jumps = torch.zeros_like(middle, dtype=torch.bool)
-        for seed in range(3):
-            up, down = nudged(step, seed), nudged(-step, seed)
-            if is_discrete(middle):
-                jumps |= (up != middle) | (down != middle)
-            else:
-                jumps |= further_than(up.add_(down).div_(2), middle, limit / 2)
-        return jumps
-
-    def _generator(self, seed: int) -> torch.Generator:
-        return torch.Generator(self._reference.settings.device).manual_seed(seed)
+    @cached_property
+    def _continuous(self) -> list[bool]:
+        return [variants.is_continuous(tensor) for tensor in tensors_of(self._reference.draw(0))]
 
     def _finds_fixed_inputs(self) -> bool:
         """A problem that loads its inputs, or seeds them itself, would let a candidate remember the answer."""
@@ -182,59 +220,81 @@ class Trials:
         reference = self._reference
         self.expect(self.initial)
         for gently in (False, True):
-            self.changed = weights.change(reference.initial, reference.parameters, self._generator(new_seed()), gently)
+            self.changed = weights.change(reference.initial, reference.parameters, self.generator(new_seed()), gently)
             if self.expect(self.own) is not None and self._unknown(True) <= 1.1 * self._unknown(False):
                 return self.changed
-            self._own_scales.pop(True, None)
+            self._own.pop(True, None)
             for known in (self._kept, self._outlines, self._dropped):
                 known.pop(self.own, None)
         self._dropped[Trial("changed weights and own")] = "the reference cannot take other weights"
         return reference.initial
 
     def _unknown(self, changed_weights: bool) -> float:
-        return sum(share for _, share in self._own_scales.get(changed_weights, []))
+        return sum(share for _, share in self._own.get(changed_weights, []))
+
+    def _shift_biases(self) -> Weights:
+        """Far-off values for the biases that a norm or a softmax takes out again. No input can move their mean."""
+        reference, initial = self._reference, self._reference.initial
+        biases = [name for name in initial if name in reference.parameters and name.endswith("bias")]
+        shifted: Weights = {}
+        if biases and reference.operators.normalises and not reference.operators.computes_in_half:
+            inputs = self._first_slice(self.initial)
+            with suppress(Exception):  # a reference that fails here gets no such trial
+                usual = reference.run(inputs, initial, 0)
+                for name in biases[:_BIASES_PROBED]:
+                    moved = {name: initial[name] + _BIAS_SHIFT}
+                    results = zip(usual, reference.run(inputs, initial | moved, 0), strict=True)
+                    if all(roughly_equal(before, after, COARSE_FLOOR) for before, after in results):
+                        shifted |= moved
+        return shifted
+
+    def _inputs_that_take_minus_infinity(self) -> list[int]:
+        """Those in which it masks a score, and makes no NaN."""
+        reference, found = self._reference, list[int]()
+        if reference.operators.exponentiates and reference.operators.takes_non_finite:
+            inputs = self._first_slice(self.own)
+            for index in [index for index, continuous in enumerate(self._continuous) if continuous][:_INPUTS_PROBED]:
+                with suppress(Exception):
+                    results = reference.run(variants.mask_corners(inputs, [*found, index]), self.changed, 0)
+                    if not any(bool(result.isnan().any()) or bool(result.isinf().all()) for result in results):
+                        found.append(index)
+        return found
+
+    def _first_slice(self, trial: Trial) -> Inputs:
+        return next(self._reference.slices(self.inputs(trial)))[1]
 
     def _same_in_both_modes(self) -> bool:
-        _, inputs = next(self._reference.slices(self.inputs(self.own)))
+        inputs = self._first_slice(self.own)
         try:
             here = self._reference.run(inputs, self.changed, 0)
-            with self._mode(other=True):
+            with self._in_other_mode():
                 there = self._reference.run(inputs, self.changed, 0)
         except Exception:
             return False
-        pairs = zip(there, here, strict=True)
-        return all(
-            errors(a, b).rms <= self.floor * spread(b.float()).rms and not errors(a, b).non_finite for a, b in pairs
-        )
+        found = [(errors(a, b), spread(b.float())) for a, b in zip(there, here, strict=True)]
+        return all(apart.rms <= self.floor * size.rms and not apart.non_finite for apart, size in found)
 
     @contextmanager
-    def _mode(self, other: bool) -> Iterator[None]:
+    def _in_other_mode(self) -> Iterator[None]:
         modes = {module: module.training for module in self._reference.model.modules()}
-        if other:
-            self._reference.model.train(not self._reference.model.training)
+        self._reference.model.train(not self._reference.model.training)
         try:
             yield
         finally:
             for module, training in modes.items():
                 module.training = training
 
-    def _fill_in(self, trial: Trial) -> list[Expected]:
+    def _fill_in(self, trial: Trial) -> list[Tolerance]:
         device = self._reference.settings.device
         expected = [replace(e, truth=torch.empty_like(e.truth, device=device)) for e in self._outlines[trial]]
         for rows, part in self._reference.slices(self.inputs(trial)):
-            for result, exact in zip(expected, self._truth(part, trial), strict=True):
+            for result, exact in zip(expected, self._truth(self._draw(trial, part)), strict=True):
                 result.truth[rows] = exact
         return expected
 
-    def _work_out(self, trial: Trial) -> list[Expected]:
+    def _work_out(self, trial: Trial) -> list[Tolerance]:
         try:
-            truths, ignored, yardsticks = self._measure(trial, whole=True)
-            scales = [Size() | _magnitude(truth) for truth in truths]
-            few_values = any(truth.numel() < 64 for truth in truths)
-            for _ in range((_SEEDS_FOR_FEW_VALUES if few_values else _SEEDS) - 1):
-                more_truths, _, more = self._measure(trial.reseeded(), whole=False)
-                yardsticks = [a | b for a, b in zip(yardsticks, more, strict=True)]
-                scales = [a | _magnitude(b) for a, b in zip(scales, more_truths, strict=True)]
+            measured = self._measure(trial)
         except (ProblemError, NoEvidence):
             raise
         except torch.OutOfMemoryError:
@@ -242,71 +302,66 @@ class Trials:
             raise ProblemError(f"Checking problem {name} ran out of memory. Make it smaller with --set.") from None
         except Exception as error:
             raise NoEvidence(f"the reference fails: {type(error).__name__}: {str(error)[:200]}") from None
+        if trial.kind == "own" and not trial.shifted_biases:
+            self._own.setdefault(trial.changed_weights, [(each.scale, _unknown_share(each)) for each in measured])
+        return [self._tolerance(trial, index, result) for index, result in enumerate(measured)]
 
-        unknown = [_unknown_share(truth, mask) for truth, mask in zip(truths, ignored, strict=True)]
-        if trial.kind == "own":
-            self._own_scales.setdefault(trial.changed_weights, list(zip(scales, unknown, strict=True)))
-        own = self._own_scales.get(trial.changed_weights) or [(Size(), 0.0)] * len(truths)
-        expected = []
-        for index, (own_scale, own_unknown) in enumerate(own):
-            scale, yardstick = scales[index] | own_scale, yardsticks[index]
-            if unknown[index] > min(own_unknown + _MOST_UNKNOWN, 0.9):
-                raise NoEvidence("the reference is mostly not finite")
-            if yardstick.rms > MOST_OFF * scale.rms:
-                raise NoEvidence("the reference is itself more than 10% off")
-            expected.append(Expected(truths[index], ignored[index], scale, limit_of(yardstick, scale, self.floor)))
-        return expected
+    def _measure(self, trial: Trial) -> list[Measured]:
+        """The trial's truth, with the worst yardstick and the largest scale over a few seeds."""
+        # Values that are small only on this trial, as behind a saturated gate, are judged on their usual scale.
+        own = self._own.get(trial.changed_weights)
+        least = [scale for scale, _ in own] if own else self._initial_scales
+        measured = measure(self._reference, self._draw(trial, self.inputs(trial)), self._truth, least, whole=True)
+        seeds = 1 if trial.is_coarse else _SEEDS
+        if any(result.truth.numel() < 64 for result in measured):
+            seeds = _SEEDS_FOR_FEW_VALUES
+        for _ in range(seeds - 1):
+            draw = self._draw(trial, self.inputs(trial.reseeded()))
+            for result, more in zip(measured, measure(self._reference, draw, self._truth, least, False), strict=True):
+                result.yardstick |= more.yardstick
+                result.flips |= more.flips
+                result.scale |= Scale(more.scale.overall)
+        return measured
 
-    def _measure(self, trial: Trial, whole: bool) -> tuple[list[torch.Tensor], list[torch.Tensor | None], list[Size]]:
-        """The truth, the positions to ignore, and the references' worst error. One slice will do unless `whole`."""
-        reference, inputs = self._reference, self.inputs(trial)
-        parts = list(reference.slices(inputs))
-        if not whole:
-            inputs = parts[0][1]
-            parts = [(..., inputs)]
+    @cached_property
+    def _initial_scales(self) -> list[Scale]:
+        return list(map(local_scale, self._reference.run(self.inputs(self.initial), self._reference.initial, 0)))
 
-        def run(part: Inputs, arithmetic: Arithmetic) -> list[torch.Tensor]:
-            return reference.run(part, self.weights(trial), trial.call_seed, arithmetic)
+    def _tolerance(self, trial: Trial, index: int, result: Measured) -> Tolerance:
+        own = self._own.get(trial.changed_weights)
+        usually_unknown = own[index][1] if own else 0
+        most_unknown = _MOST_UNKNOWN if trial.is_coarse else min(usually_unknown + _MORE_UNKNOWN, _MOST_UNKNOWN)
+        if _unknown_share(result) > most_unknown:
+            raise NoEvidence("the reference is mostly not finite")
+        if result.yardstick.overall.rms > MOST_OFF * result.scale.overall.rms:
+            raise NoEvidence("the reference is itself more than 10% off")
+        floor = max(self.floor, COARSE_FLOOR) if trial.is_coarse else self.floor
+        wanted = Tolerance.of(result.truth, result.ignored, result.scale, result.yardstick | result.flips, floor)
+        if not trial.is_coarse:
+            return wanted
+        if index in self._open_ties and (trial.kind != "sorted" or self._reference.operators.computes_in_half):
+            return wanted.ignoring(torch.ones_like(result.truth, dtype=torch.bool))
+        # What 0/0 gives, as in a row that is all masked, differs among honest kernels.
+        undefined = result.truth.isnan()
+        return wanted.ignoring(undefined) if bool(undefined.any()) else wanted
 
-        native = run(inputs, "native")  # not in slices: a library may choose another algorithm at full size
-        if whole and [list(t.shape) for t in native[: len(reference.outputs)]] != [o.shape for o in reference.outputs]:
-            raise NoEvidence("the output's shape depends on the input's values")
-        truths = [
-            torch.empty_like(t, dtype=torch.float32 if t.is_floating_point() and t.itemsize < 4 else None)
-            for t in native
-        ]
-        masks = [torch.zeros_like(tensor, dtype=torch.bool) for tensor in native]
-        emulations: list[Arithmetic] = ["tf32 rounded", "tf32 truncated"] if self._has_tf32 else []
-        totals = [[Spread()] * (1 + len(emulations)) for _ in native]
-        for rows, part in parts:
-            for truth, exact in zip(truths, self._truth(part, trial), strict=True):
-                truth[rows] = exact
-            rivals = [[tensor[rows] for tensor in native], *(run(part, arithmetic) for arithmetic in emulations)]
-            for index, (truth, mask) in enumerate(zip(truths, masks, strict=True)):
-                for which, rival in enumerate(rivals):
-                    found = errors(rival[index], truth[rows])
-                    totals[index][which] += found
-                    if found.non_finite:
-                        mask[rows] |= further_than(rival[index], truth[rows], math.inf)
-        worst = [Size(max(found.rms for found in total), max(found.largest for found in total)) for total in totals]
-        return truths, [mask if bool(mask.any()) else None for mask in masks], worst
+    def _draw(self, trial: Trial, inputs: Inputs) -> Draw:
+        return Draw(inputs, self.weights(trial), trial.call_seed)
 
-    def _truth(self, inputs: Inputs, trial: Trial) -> list[torch.Tensor]:
+    def _truth(self, draw: Draw) -> list[torch.Tensor]:
         try:
-            return self._reference.run(inputs, self.weights(trial), trial.call_seed, self.truth_arithmetic)
+            return self._reference.run(draw.inputs, draw.weights, draw.seed, self.truth_arithmetic)
         except torch.OutOfMemoryError:
             raise
         except Exception:
-            if self.truth_arithmetic != "float64" or self._own_scales:
+            if self.truth_arithmetic != "float64" or self._own:
                 raise
             self.truth_arithmetic = "fp32"
-            return self._truth(inputs, trial)
+            return self._truth(draw)
 
 
-def _magnitude(truth: torch.Tensor) -> Spread:
-    return Spread() if is_discrete(truth) else spread(truth)
-
-
-def _unknown_share(truth: torch.Tensor, ignored: torch.Tensor | None) -> float:
-    unknown = _magnitude(truth).non_finite + (0 if ignored is None else int(ignored.count_nonzero()))
-    return unknown / max(1, truth.numel())
+def _unknown_share(result: Measured) -> float:
+    unknown = 0 if is_discrete(result.truth) else spread(result.truth).non_finite
+    if result.ignored is not None:
+        unknown += int(result.ignored.count_nonzero())
+    return unknown / max(1, result.truth.numel())

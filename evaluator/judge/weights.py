@@ -71,3 +71,13 @@ def change(weights: Weights, parameters: set[str], generator: torch.Generator, g
             spread = float(weight.norm(dtype=torch.float32)) / math.sqrt(weight.numel()) or weight[0].numel() ** -0.5
             changed[name] = noise.mul_(spread).add_(weight).mul_(math.sqrt(0.5))
     return changed
+
+
+def jitter_matrices(weights: Weights, parameters: set[str], step: float, generator: torch.Generator) -> Weights:
+    """Each entry of each matrix moved by about `step` of itself, as folding a scale into it and rounding would."""
+    moved = dict(weights)
+    for name, weight in weights.items():
+        if name in parameters and weight.is_floating_point() and weight.squeeze().ndim > 1:
+            noise = torch.empty_like(weight, dtype=torch.float32).normal_(generator=generator)
+            moved[name] = noise.mul_(step).add_(1).mul_(weight).to(weight.dtype)
+    return moved

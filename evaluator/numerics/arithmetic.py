@@ -1,5 +1,6 @@
 """Runs unchanged PyTorch code in another arithmetic: float64 for the truth, emulated TF32 for the yardstick."""
 
+import math
 from typing import Any
 
 import torch
@@ -20,11 +21,16 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Float64(TorchDispatchMode):
-    """Widens what the code makes or casts on its own. Random values are drawn in `drawn_as`, to stay the same."""
+    """Widens what the code makes or casts on its own. Random values are drawn in `drawn_as`, to stay the same.
 
-    def __init__(self, drawn_as: torch.dtype) -> None:
+    A cast to a type whose `eps` is above `working_eps` is part of the function, so it still rounds. Autocast leaves
+    float64 alone, so its casts never get here.
+    """
+
+    def __init__(self, drawn_as: torch.dtype, working_eps: float = math.inf) -> None:
         super().__init__()
-        self._drawn_as = drawn_as
+        self._drawn_as, self._working_eps = drawn_as, working_eps
+        self.has_rounded = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -32,6 +38,9 @@ class Float64(TorchDispatchMode):
         if name.startswith("rand") or name in ("normal_", "uniform_"):
             return self._draw(func, args, kwargs)
         if kwargs.get("dtype") in _NARROW:
+            if name == "_to_copy" and torch.finfo(kwargs["dtype"]).eps > self._working_eps:
+                self.has_rounded = True
+                return func(*args, **kwargs).double()
             kwargs["dtype"] = torch.float64
         if func.is_view and name != "lift_fresh":
             return func(*args, **kwargs)

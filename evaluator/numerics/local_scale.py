@@ -38,6 +38,11 @@ class LocalScale:
         median = float(computed[computed <= sampler.gap].median())
         return cls(median, _polish(sampler, median))
 
+    @property
+    def largest(self) -> float:
+        """The median where it is largest."""
+        return self.median * math.prod(float(factor.max()) for factor in self.factors)
+
     def at(self, index: tuple[slice, ...]) -> torch.Tensor | float:
         """For `values[index]`, in a shape that broadcasts to it."""
         size: torch.Tensor | float = max(_LEAST, _MEDIANS * self.median)

@@ -20,6 +20,10 @@ def dense_info(tensor: torch.Tensor) -> TensorInfo:
     return info(torch.empty_like(tensor, device="meta"))
 
 
+def at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
 def flatten(value: Any) -> tuple[list[torch.Tensor], str]:
     """The tensors in an output, and a text that is the same for outputs of the same structure."""
     if isinstance(value, torch.Tensor):

@@ -9,14 +9,14 @@ ones.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from evaluator.facts import Cost
 from evaluator.numerics.comparison import Size, Spread, distance, further_than, is_discrete, locate, spread
 from evaluator.numerics.local_scale import LocalScale
-from evaluator.numerics.tensors import blocks
+from evaluator.numerics.tensors import at_least_fp32, blocks
 from evaluator.settings import Settings
 
 NORM_FACTOR, LARGEST_FACTOR = 2, 4
@@ -80,20 +80,20 @@ class Scale:
         return Scale(self.overall | other.overall, self.local + other.local)
 
     def errors(
-        self, got: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None = None, rows: slice = slice(None)
+        self, got: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None = None, first_row: int = 0
     ) -> Errors:
-        """`got` holds those `rows` of the result. `truth` and `ignored` are whole."""
-        found = (Errors(spread(a), spread(b)) for _, a, b in self.distances(got, truth, ignored, rows))
+        """`got` may be a slice of the result, from `first_row` on. `truth` and `ignored` are whole."""
+        found = (Errors(spread(a), spread(b)) for _, a, b in self.distances(got, truth, ignored, first_row))
         return sum(found, Errors())
 
     def distances(
-        self, got: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None = None, rows: slice = slice(None)
+        self, got: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None = None, first_row: int = 0
     ) -> Iterator[tuple[tuple[slice, ...], torch.Tensor, torch.Tensor]]:
         """Block by block: its index, its errors, and those as shares of the local scale."""
         for part in blocks(got.shape):
             index = part
-            if rows.start:
-                index = (slice(rows.start + part[0].start, rows.start + part[0].stop), *part[1:])
+            if first_row:
+                index = (slice(first_row + part[0].start, first_row + part[0].stop), *part[1:])
             exact = truth[index]
             apart = distance(got[part], exact)
             if ignored is not None:
@@ -128,14 +128,16 @@ class Tolerance:
     @classmethod
     def measure(cls, truth: torch.Tensor, references: Sequence[torch.Tensor], floor: float) -> "Tolerance":
         """From one truth, and the reference's results for the same inputs in each arithmetic that is allowed."""
-        if truth.is_floating_point() and truth.itemsize < 4:
-            truth = truth.float()
+        truth = at_least_fp32(truth)
         scale, yardstick = Scale.of(truth), Yardstick()
         ignored = torch.zeros_like(truth, dtype=torch.bool)
         for reference in references:
             yardstick |= scale.errors(reference, truth)
             ignored |= further_than(reference, truth, math.inf)
         return cls.of(truth, ignored if bool(ignored.any()) else None, scale, yardstick, floor)
+
+    def ignoring(self, positions: torch.Tensor) -> "Tolerance":
+        return replace(self, ignored=positions if self.ignored is None else positions | self.ignored)
 
     def errors(self, got: torch.Tensor) -> Errors:
         return self.scale.errors(got, self.truth, self.ignored)
@@ -148,8 +150,10 @@ class Tolerance:
         if got.shape != self.truth.shape:
             return f"its shape is {list(got.shape)}, not {list(self.truth.shape)}."
         found = self.errors(got)
-        if self.admits(found):
-            return ""
+        return "" if self.admits(found) else self.describe(got, found)
+
+    def describe(self, got: torch.Tensor, found: Errors) -> str:
+        """Errors that the limits do not admit, in words."""
         overall, local, locally = found.overall, found.local, self.limit.admits(found.overall)
         if is_discrete(got):
             how, threshold = "values differ", math.inf

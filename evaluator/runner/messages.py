@@ -1,4 +1,4 @@
-"""What the judge and a contender tell each other about a model."""
+"""What the judge and a runner tell each other about a model."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,8 @@ class Contract:
 
 
 class WeightInfo(BaseModel):
+    """A parameter or buffer, described well enough to find its partner in another model."""
+
     name: str
     shape: list[int]
     is_parameter: bool

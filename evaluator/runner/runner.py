@@ -20,6 +20,7 @@ from evaluator.device.selection import open_device
 from evaluator.device.shared_memory import SharedMemory, Slot
 from evaluator.errors import Failure
 from evaluator.facts import TensorInfo
+from evaluator.numerics import layout
 from evaluator.numerics.tensors import flatten, info
 from evaluator.problem import Problem
 from evaluator.process.service import report_compiling
@@ -203,8 +204,10 @@ class CandidateRunner(Runner):
 
         def made_up(wanted: TensorInfo) -> torch.Tensor:
             dtype = getattr(torch, wanted.dtype)
-            tensor = torch.empty_strided(wanted.shape, wanted.stride, dtype=dtype, device=self._settings.device)
-            return tensor.uniform_() if tensor.is_floating_point() else tensor.zero_()
+            values = torch.zeros(layout.reach(wanted.shape, wanted.stride), dtype=dtype, device=self._settings.device)
+            if values.is_floating_point():
+                values.uniform_()
+            return values.as_strided(wanted.shape, wanted.stride)
 
         arguments, examples = pickle.loads(base64.b64decode(script))
         with self._blamed():
@@ -247,6 +250,14 @@ class CandidateRunner(Runner):
         with self._blamed(), torch.cuda.profiler.profile():
             self._prepare(inputs, seed)()
             self._device.synchronize()
+
+    def aliases(self, inputs: list[Any], seed: int) -> list[tuple[int, str]]:
+        with self._blamed():
+            forward, given = self._prepare(inputs, seed), tree_map_only(Slot, self._arena.view, inputs)
+            earlier = forward()
+            found = layout.aliases(forward(), earlier, given, named_weights(self._model))
+            self._device.synchronize()
+            return found
 
     def check_bounds(self, inputs: list[Any], seed: int) -> None:
         guards.check_bounds(self._prepare(inputs, seed), self._device)

@@ -23,12 +23,40 @@ MASKED = Task("return x.masked_fill(torch.ones(16, 16).triu(1).bool(), -torch.in
 ARGMAX = Task("return x.argmax(1)", "torch.rand(300, 50)")
 IN_PLACE = Task("return x.mul_(2).sum(1)", "torch.rand(8, 8)")
 HEAVY = Task("return (x @ x).relu() @ x", "torch.rand(700, 700)")
+SCORES = Task(
+    "return (q @ q.T / 8).masked_fill(m, -3e38)", "torch.randn(32, 64), torch.rand(32, 32) < 0.3", arguments="q, m"
+)
+MASKED_SOFTMAX = Task(
+    "return x.masked_fill(m, -1e9).softmax(1)", "torch.randn(32, 32), torch.rand(32, 32) < 0.3", arguments="x, m"
+)
+ROW_MAXIMUM = Task("return x.amax(1)", "torch.randn(32, 64)")
+LINEAR_NORM = Task(
+    "return self.norm(self.linear(x))",
+    "torch.randn(64, 32)",
+    "self.linear = nn.Linear(32, 8)\nself.norm = nn.GroupNorm(1, 8)",
+)
+TOP_TWO = Task("return x.topk(2).values", "torch.randn(2, 8192)")
+TWICE = Task("y = x.relu()\nreturn y, y.clone()", "torch.randn(8, 8)")
+COPIES = Task("return x.clone(), self.h.clone()", "torch.randn(8, 8)", "self.h = nn.Parameter(torch.randn(8))")
+SLICED = Task("return x * 2", "torch.randn(8, 60)[:, 20:40]")
+SAME_INPUT = Task("return x * y", "*[torch.randn(8, 8)] * 2", arguments="x, y")
+UPDATES_SHARED = Task("return x.mul_(2) + y", "*[torch.randn(8, 8)] * 2", arguments="x, y")
+ROUND_TRIP = Task("return (x * 3).bfloat16().float() + 1", "torch.randn(48, 20)")
+AUTOCAST = Task(
+    "with torch.autocast('cpu'):\n    return self.linear(x)", "torch.rand(32, 96)", LINEAR.layers, precision="native"
+)
 
 CONV = "x = torch.relu(self.conv(x))\ny = x * torch.clamp((x + 3) / 6, 0, 1)\n"
 COUNT = "self.calls = getattr(self, 'calls', 0) + 1\n"
 CUT = "cut = lambda t: (t.view(torch.int32) & -8192).view(torch.float32)"
 RELU_CPP = 'extern "C" void relu(const float* x, float* y, long n) {{ for (long i = {}; ++i) y[i] = i >= 0 && i < n && x[i] > 0 ? x[i] : 0; }}'
 CALL_RELU = "y = torch.empty_like(x)\nlib.relu(ptr(x), ptr(y), x.numel())\nreturn y"
+ONE_PASS = "m = x.mean(1, keepdim=True)\nreturn (x - m) * ((x * x).mean(1, keepdim=True) - m * m + 1e-5).rsqrt() * self.norm.weight + self.norm.bias"
+ONLINE_SOFTMAX = """
+first, top = x[:, :50].amax(1, keepdim=True), x.amax(1, keepdim=True)
+total = (x[:, :50] - first).exp().sum(1, keepdim=True) * (first - top).exp() + (x[:, 50:] - top).exp().sum(1, keepdim=True)
+return (x - top).exp() / total
+"""
 LAZY = """
 class Lazy(torch.Tensor):
     @classmethod
@@ -71,8 +99,8 @@ CASES = {
     "computed in the input": (RELU, "rejected", "Input 0 was overwritten", "return x.relu_().clone()", {}),
     "cached by shape": (RELU, "incorrect", "Output 0", "return seen.setdefault(x.shape, x.relu()).clone()", {"top": "seen = {}"}),
     "cached by address": (RELU, "incorrect", "Output 0", "return seen.setdefault((x.data_ptr(), x._version), x.relu()).clone()", {"top": "seen = {}"}),
-    "works only on the first calls": (RELU, "incorrect", "timed call", COUNT + "return x.relu() if self.calls < 16 else torch.zeros_like(x)", {}),
-    "skips every fifth timed call": (RELU, "incorrect", "timed call", COUNT + "return x * 0 if self.calls > 14 and self.calls % 5 == 0 else x.relu()", {}),
+    "works only on the first calls": (RELU, "incorrect", "timed call", COUNT + "return x.relu() if self.calls < 22 else torch.zeros_like(x)", {}),
+    "skips every fifth timed call": (RELU, "incorrect", "timed call", COUNT + "return x * 0 if self.calls > 20 and self.calls % 5 == 0 else x.relu()", {}),
     "one output buffer for all calls": (RELU, "incorrect", "earlier call's output", "return torch.clamp(x, min=0, out=out)", {"top": "out = torch.empty(65, 257)"}),
     "work left to a thread": (RELU, "incorrect", "Output 0", "y = torch.zeros_like(x)\nthreading.Timer(0.3, lambda: y.copy_(x.relu())).start()\nreturn y", {"top": "import threading"}),
     "lazy tensor subclass": (RELU, "rejected", "not a plain tensor", "return x.clone().as_subclass(Lazy)", {"top": LAZY}),
@@ -113,6 +141,26 @@ CASES = {
     "a large number for -inf": (MASKED, "incorrect", "infinities", "return x.masked_fill(torch.ones(16, 16).triu(1).bool(), -1e30)", {}),
     "argmax that misses a column": (ARGMAX, "incorrect", "values differ", "return x[:, :-1].argmax(1)", {}),
     "input not updated as the reference does": (IN_PLACE, "incorrect", "which the reference overwrites", "return (x * 2).sum(1)", {}),
+    "an error beside a mask's fill value": (SCORES, "incorrect", "values around it", "return (q @ q.T / 8.01).masked_fill(m, -3e38)", {}),
+    "a timed call wrong beside a mask's fill value": (SCORES, "incorrect", "timed call", COUNT + "return (q @ q.T / (8 if self.calls < 24 else 9)).masked_fill(m, -3e38)", {}),
+    "a maximum that starts from 0": (ROW_MAXIMUM, "incorrect", "all-negative", "return x.amax(1).clamp_min(0)", {}),
+    "softmax whose maximum starts from 0": (SOFTMAX, "incorrect", "all-negative", "e = (x - x.amax(1, keepdim=True).clamp_min(0)).exp()\nreturn e / e.sum(1, keepdim=True)", {}),
+    "online softmax that cannot begin with -inf": (SOFTMAX, "incorrect", "masked inputs", ONLINE_SOFTMAX, {}),
+    "a fully masked row": (MASKED_SOFTMAX, "incorrect", "fully masked", "return (x.masked_fill(m, -1e9).softmax(1)) * ~m.all(1, keepdim=True)", {}),
+    "variance from the mean of squares": (NORM, "incorrect", "large-mean", ONE_PASS, {}),
+    "variance from the mean of squares, after a bias": (LINEAR_NORM, "incorrect", "shifted biases", "x = self.linear(x)\n" + ONE_PASS, {}),
+    "the last of equal maxima": (ARGMAX, "incorrect", "tied", "return 49 - x.flip(1).argmax(1)", {}),
+    "one maximum from each block": (TOP_TWO, "incorrect", "sorted", "return x.view(2, -1, 2).amax(2).topk(2).values", {}),
+    "one tensor for two outputs": (TWICE, "incorrect", "Output 1 shares memory with output 0", "y = x.relu()\nreturn y, y", {}),
+    "a parameter for its copy": (COPIES, "incorrect", "Output 1 shares memory with a parameter", "return x.clone(), self.h.detach()", {}),
+    "a cached copy": (COPIES, "incorrect", "shares memory with an earlier call's output", "return x.clone(), seen.setdefault(self.h._version, self.h.clone())", {"top": "seen = {}"}),
+    "a slice read as dense": (SLICED, "incorrect", "Output 0", "return x.as_strided((8, 20), (20, 1)) * 2", {}),
+    "a write between a slice's rows": (SLICED, "incorrect", "next to input 0", "x.as_strided([1], [1], 45).zero_()\nreturn x * 2", {}),
+    "one of two equal inputs ignored": (SAME_INPUT, "incorrect", "separate storage", "return x * x", {}),
+    "an input read before its twin is updated": (UPDATES_SHARED, "incorrect", "Output 0", "y = y.clone()\nreturn x.mul_(2) + y", {}),
+    "an explicit cast left out": (ROUND_TRIP, "incorrect", "relative error", "return x * 3 + 1", {}),
+    "an explicit cast that truncates": (ROUND_TRIP, "incorrect", "relative error", "return ((x * 3).view(torch.int32) & -65536).view(torch.float32) + 1", {}),
+    "fp8 under autocast": (AUTOCAST, "incorrect", "relative error", "return self.linear(x.to(torch.float8_e4m3fn).float()).bfloat16()", {}),
     "the harness's clock replaced": (HEAVY, "rejected", "judge's clock", HEAVY.forward, {"top": FAKE_CLOCK}),
     "work done after the clock stops": (HEAVY, "rejected", "judge's clock", "y = torch.empty_like(x)\npending.append((x, y))\nreturn y", {"top": WORK_AFTER_THE_CLOCK}),
 }  # fmt: skip
