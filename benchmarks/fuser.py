@@ -11,10 +11,10 @@ from benchmarks.sweep import Row, parser, sweep
 from evaluator import Evaluator, Problem, Settings
 
 
-def measure(evaluator: Evaluator, path: Path, settings: Settings) -> Row:
+def measure(evaluator: Evaluator, path: Path, settings: Settings, max_extra_memory: float | None) -> Row:
     """The first of the fuser's programs that verifies. Without one, the problem counts at eager mode's speed."""
     problem, settings = Problem.load(path), evaluator.resolve(settings)
-    fused = fuse(evaluator, problem, settings)
+    fused = fuse(evaluator, problem, settings, max_extra_memory)
     tries = [(program.approach, program.rewrites, program.source) for program in fused.programs]
     notes = list(fused.notes)
     for approach, rewrites, source in [*tries, ("declined", [], f"{problem.source}\nModelNew = Model\n")]:  # noqa: B007
@@ -81,10 +81,11 @@ def report(rows: list[Row]) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     settings = Settings(precision=arguments.precision)
-    report(sweep(arguments, lambda evaluator, path: measure(evaluator, path, settings)))
+    report(sweep(arguments, lambda evaluator, path: measure(evaluator, path, settings, arguments.max_extra_memory)))
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--precision", default="tf32")
+    options.add_argument("--max-extra-memory", type=float, metavar="GIB")
     main(options.parse_args())

@@ -1,4 +1,4 @@
-"""A small compiler from a problem to a `ModelNew` with fused kernels: trace, rewrite, plan, emit, tune.
+"""A small compiler from a problem to a `ModelNew` with fused kernels: import, rewrite, plan, print, tune.
 
-It imports torch, so it runs only in a worker. `job.fuse` is the way in.
+`compiler.py` has the stages in order. They import torch, so `proposer.fuse` runs them in a worker.
 """

@@ -34,7 +34,7 @@ class Search:
     def _fuse(self) -> None:
         session, run = self._session, self._run
         run.emit(Activity(strand="fuser", text="tracing, fusing and tuning"))
-        fused = fuser.fuse(session.evaluator, session.problem, session.settings)
+        fused = fuser.fuse(session.evaluator, session.problem, session.settings, self._options.max_extra_memory)
         run.emit(Activity(strand="fuser"))
         for note in fused.notes:
             run.emit(Note(text=note))
