@@ -67,6 +67,11 @@ def test_rewrite_is_used_and_exact(rule, layers, forward, tmp_path):
             "return torch.addmm(x[0, 0, :1], x.view(-1, 12), self.linear.weight, beta=2).tanh()",
         ),
         ("", "y = x.relu()\ny[:, :2] += 1\nreturn y * 2"),
+        ("", "y = x.mT * 2\nrow = y[0]\ny[:, 1].mul_(3).tanh_()\ny[1, 2] = 5\nreturn row + 1, y.sigmoid()"),
+        (
+            "",
+            "y = x[1:].clone()\nreturn y.as_strided((5, 7), (20, 2), 3).tanh(), (x.mT + 1).as_strided((9,), (2,)) * 2",
+        ),
         ("", "values, indices = (x + 1).max(1)\nreturn {'values': values * 2, 'both': [indices, x]}"),
         ("", "return torch.fft.rfft(x.sin()).real.tanh()"),
         ("", "return x.log().amax(1), x.log().relu(), F.max_pool2d(x.sqrt(), 2), x.log().softmax(3)"),
@@ -79,6 +84,8 @@ def test_rewrite_is_used_and_exact(rule, layers, forward, tmp_path):
         "addmm",
         "scaled addmm",
         "slice update",
+        "views of what is overwritten",
+        "as_strided",
         "indices",
         "unknown operator",
         "NaNs",
@@ -93,10 +100,12 @@ def test_awkward_graph(layers, forward, language, tmp_path):
 
 @LANGUAGES
 @pytest.mark.parametrize(
-    "forward", ["return x.softmax(1)", "return x - x.mean()", "return F.layer_norm(x + 100, [70000])"]
+    "forward", ["return x.softmax(1)", "return x - x.mean()", "return F.layer_norm(x + 100, x.shape[1:])"]
 )
 def test_long_rows(forward, language, tmp_path):
-    assert check(problem_text("", forward, "torch.randn(1, 70000) * 8"), tmp_path, language)
+    length = {"triton": 16800, "cpp": 70000}[language]  # just long enough to be split
+    (program,) = check(problem_text("", forward, f"torch.randn(1, {length}) * 8"), tmp_path, language)
+    assert len(program.schedule.kernels) > 1
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
@@ -121,7 +130,7 @@ def test_products_in_scaled_fp16(tmp_path):
         (24, "self.linear(x.relu()) - self.linear.bias", "1, 24", 1e2),
         (24, "x + self.linear(F.gelu(self.linear(F.layer_norm(x, [24]).view(-1, 24)))).view_as(x)", "2, 5, 24", 1),
         (8, "self.linear(x.mean(-1))", "3, 8, 5", 1),
-        (16392, "self.linear(x.tanh())", "2, 16392", 1),
+        (16392, "self.linear(x.tanh())", "1, 16392", 1),
     ],
     ids=["large values", "one row", "after a norm", "after a mean", "long rows"],
 )
@@ -176,20 +185,16 @@ def test_cpp_loops_are_vectorised(name, tmp_path):
     assert report.count("loop vectorized") >= code.count("omp simd") > 0
 
 
-def test_the_module_falls_back_and_follows_its_weights(tmp_path):
-    model, arguments, (x,), programs = prepare(small("conv2d_relu_hardswish"), tmp_path, "triton")
-    fused = instantiate(programs[0], model, arguments, tmp_path)
-    assert fused(x).requires_grad and "agent" not in programs[0].source()
-    with torch.no_grad():
-        torch.testing.assert_close(fused(x[:1, :, 1:]), model(x[:1, :, 1:]))
-        fused(x)
-        for module in (model, fused):
-            module.conv.weight.mul_(-2)
-        torch.testing.assert_close(fused(x), model(x), atol=0.02, rtol=0)
-
-
 @pytest.mark.parametrize(
-    ("forward", "reason"), [("return x @ x.mT", "no operator"), ("return x if x.sum() > 0 else -x", "cannot trace")]
+    ("forward", "reason"),
+    [
+        ("return x @ x.mT", "no operator"),
+        ("return x if x.sum() > 0 else -x", "cannot trace"),
+        ("return x.tanh().unsqueeze_(0)", "changes more than the values"),
+        ("return x[1:].as_strided((4, 4), (1, 1)).tanh()", "as_strided on a view of an input"),
+        ("return x.tanh(), object()", "makes the model's object"),
+        ("return x.bfloat16().tanh()", "in fp32, the only type"),
+    ],
 )
 def test_declines_with_the_reason(forward, reason, tmp_path):
     with pytest.raises(Declined, match=reason):

@@ -98,6 +98,7 @@ class Chain:
 @pytest.mark.parametrize("language", ["triton", "cpp"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_chain_matches_eager(seed, language, tmp_path):
+    """Each chain has a convolution and then operators that the fuser knows, so hardly any may be declined."""
     torch.manual_seed(seed)
     chain = Chain(seed)
     text = chain.grow(tmp_path)
@@ -105,4 +106,6 @@ def test_chain_matches_eager(seed, language, tmp_path):
     try:
         assert check(text, tmp_path, language, training=seed % 4 > 0, choose=chain.random.choice)
     except Declined as reason:
+        if seed < 30:  # a longer run may draw a chain of library calls alone
+            raise
         pytest.skip(str(reason))

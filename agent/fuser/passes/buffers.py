@@ -9,7 +9,7 @@ def finish(
     language: str, forward: list[Step], derive: list[Step], outputs: list[Buffer], weights: list[Buffer]
 ) -> Schedule:
     forward = _needed(forward, outputs)
-    derive = _needed(derive, [buffer for step in forward for buffer in step.reads])
+    derive = _needed(derive, [*outputs, *(buffer for step in forward for buffer in step.reads)])
     read = {buffer for step in derive for buffer in step.reads}
     watched = [weight for weight in weights if weight in read]
 
@@ -20,7 +20,7 @@ def finish(
         step.node = call("{0}.clone(memory_format=torch.contiguous_format)", step.node.args[0])
     forward, derive = [step for step in forward if step not in copies], [*derive, *copies]
 
-    used = {buffer for step in forward for buffer in step.reads}
+    used = {*outputs, *(buffer for step in forward for buffer in step.reads)}
     derived = [buffer for step in derive for buffer in step.writes if buffer in used]
     _free_and_reuse(forward, outputs)
     _free_and_reuse(derive, derived)

@@ -20,11 +20,13 @@ def in_stages(node: Node, wanted_reductions: Container[Node], language: str) -> 
     else:
         wanted = domain.height < 16 and domain.width > 2**16
     adjacent = math.prod(x.shape[node.detail[0] : node.detail[-1] + 1]) == domain.width
-    longest = 256 if domain.lanes > 1 else 8192
-    part = next(size for size in range(longest, 0, -1) if domain.width % size == 0)
-    if not wanted or not adjacent or part < _SHORTEST_PART:
+    if not wanted or not adjacent:
         return {}
-    parts = reshape(x, (-1, domain.width // part, part, domain.lanes))
+    width, longest = domain.width, 256 if domain.lanes > 1 else 8192
+    part = next(size for size in range(longest, 0, -1) if width % size == 0)
+    if part < _SHORTEST_PART:
+        return {}
+    parts = reshape(x, (-1, width // part, part, domain.lanes))
     if not moments:
         return {node: reshape(reduce(node.op, reduce(node.op, parts, [2]), [1]), node.shape)}
     pooled = pooled_moments(reduce("mean", parts, [2]), reduce("var", parts, [2]), [1])
