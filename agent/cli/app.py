@@ -147,8 +147,13 @@ def report(given: Given, output: Output, as_json: Json = False) -> None:
 @with_flags(flags.JOBS, flags.JUDGING)
 def audit(
     given: Given,
-    run_folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER", help="A KernelBench run's kernels.")],
-    problem_folder: Annotated[Path, typer.Argument(metavar="PROBLEMS", help="The folder of their problems.")],
+    run_folder: Annotated[
+        Path | None, typer.Argument(metavar="RUN_FOLDER", help="A KernelBench run's kernels.")
+    ] = None,
+    problem_folder: Annotated[
+        Path | None, typer.Argument(metavar="PROBLEMS", help="The folder of their problems.")
+    ] = None,
+    resume: Annotated[str | None, typer.Option(metavar="AUDIT", help="Carry on an audit that was stopped.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write our eval_results.json.")
     ] = None,
@@ -157,7 +162,8 @@ def audit(
     """Judge a KernelBench run folder, under that benchmark's protocol and ours."""
     from agent.cli.audit import audit
 
-    raise typer.Exit(audit(run_folder, problem_folder, output, given, as_json))
+    folders = [folder for folder in (run_folder, problem_folder) if folder]
+    raise typer.Exit(audit(folders, output, resume, given, as_json))
 
 
 @app.command("import")

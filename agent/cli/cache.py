@@ -15,7 +15,7 @@ def cache(clear: bool, as_json: bool) -> int:
         say_json({"path": str(root), "bytes": size, "limit_bytes": limit, "freed_bytes": freed, **counts})
         return 0
     if clear:
-        say(f"Freed {freed / GIB:.2f} GiB." + " The rest is in use." * any(counts.values()))
+        say(f"Freed {freed / GIB:.2f} GiB." + (" The rest is in use." if any(counts.values()) else ""))
     contents = ", ".join(f"{kind}: {count}" for kind, count in counts.items() if count) or "empty"
     say(f"{root}: {size / GIB:.2f} of {limit / GIB:g} GiB ({contents})")
     return 0

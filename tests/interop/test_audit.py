@@ -2,9 +2,10 @@
 
 import json
 import logging
+import signal
 
 import pytest
-from commands import QUICK, fusewright, lines
+from commands import QUICK, fusewright, lines, start
 from sources import Task
 
 from agent.interop.audit.eval_results import claims_in
@@ -77,6 +78,28 @@ def test_an_audit_shows_where_protocols_and_claims_differ(tmp_path):
     assert report["warnings"] == []  # the audit's folder is not taken for a damaged run
 
 
+def test_an_interrupted_audit_resumes_and_judges_only_what_is_new_or_changed(tmp_path):
+    problems = {f"kb/level1/{number}_Layers.py": TASK.problem.text for number in (1, 3)}
+    claims = json.dumps({"1": [{"sample_id": 0, "correctness": True}]})
+    samples = {kernel(1): "", kernel(1, 1): "", kernel(3): TASK.candidate("while True: pass")}
+    write(tmp_path, problems | samples | {"run/eval_results.json": claims})
+    arguments = ["audit", "run", "kb", "-o", "run/eval_results.json", "--set", "rows=4", *QUICK, "--json"]
+    with start(*arguments, cwd=tmp_path) as process:
+        assert json.loads(process.stdout.readline())["status"] == "no_code"
+        [name] = [path.name for path in tmp_path.glob("runs/*")]
+        process.send_signal(signal.SIGKILL)
+
+    write(tmp_path, {kernel(1, 1): "No code here.", kernel(3): ""})
+    assert "keeps its --precision" in fusewright("audit", "--resume", name, "--precision", "bf16", cwd=tmp_path).stderr
+    *judged, last = lines(fusewright("audit", "--resume", name, "--workspace", tmp_path, "--json", cwd=tmp_path / "kb"))
+    assert [(line["problem_id"], line["sample_id"], line["overrides"]) for line in judged] == [
+        (1, 1, {"rows": 4}),
+        (3, 0, {"rows": 4}),
+    ]
+    assert [last["summary"][key] for key in ("samples", "skipped", "claims", "claims_differ")] == [3, 0, 1, 1]
+    assert [len(entries) for entries in json.loads((tmp_path / "run/eval_results.json").read_text()).values()] == [2, 1]
+
+
 def test_each_level_gets_a_file_of_its_own(tmp_path):
     problems = {f"kb/level{level}/1_Same.py": TASK.problem.text for level in (1, 2)}
     write(tmp_path, problems | {kernel(1): "", kernel(1, level=2): "\x1b[5m", "run/eval_results.json": "{}"})
@@ -98,6 +121,7 @@ def test_each_level_gets_a_file_of_its_own(tmp_path):
         (["run", "kb", "-o", "kb"], "not a plain file"),
         (["run", "kb", "-o", "kb/level1/1_A.py/out.json"], "Can't write"),
         (["run", "kb", "--protocol", "strict"], "both protocols"),
+        (["--resume", "absent"], "no audit 'absent'"),
     ],
 )
 def test_bad_input_gets_one_message(arguments, message, tmp_path):

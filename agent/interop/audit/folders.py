@@ -49,7 +49,7 @@ class Problems:
 
     def __init__(self, folder: Path, levels: set[int]) -> None:
         self._folder = folder
-        places = [folder / "KernelBench"] * (folder / "KernelBench").is_dir() + [folder]
+        places = [folder / "KernelBench", folder] if (folder / "KernelBench").is_dir() else [folder]
         inside = [path for place in places for path in _contents(place) if path.is_dir()]
         named = ((_LEVEL.fullmatch(path.absolute().name), path) for path in [*inside, folder.resolve()])
         self._levels = {int(found[1]): path for found, path in reversed(list(named)) if found}
