@@ -11,7 +11,7 @@ import typer
 from agent.cli import flags
 from agent.cli.flags import Json, with_flags
 from agent.report.console import Remarks, tell
-from evaluator import FusewrightError, MachineError
+from evaluator import FusewrightError, MachineError, UsageError
 
 app = typer.Typer(
     help="Turns a PyTorch module into verified, faster, fused kernels.",
@@ -126,9 +126,25 @@ def export(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE,...", help="Verify and add a shape. May be repeated.")
     ] = None,
+    style: Annotated[
+        str,
+        typer.Option(
+            "--format",
+            metavar="patch|solution|kernels",
+            help="A file that patches your module; a solution of flashinfer-bench and SOL-ExecBench; or a folder for "
+            "Hugging Face's kernels library. Default: patch.",
+            show_default=False,
+        ),
+    ] = "patch",
     as_json: Json = False,
 ) -> None:
     """Write a stored kernel as one file that patches your module."""
+    if style not in ("patch", "solution", "kernels"):
+        raise UsageError(f"--format {style}: it must be patch, solution or kernels.")
+    if style == "solution":
+        from agent.cli.export_solution import export_solution
+
+        raise typer.Exit(export_solution(problem, output, shape or [], given, as_json))
     from agent.cli.export import export
 
     raise typer.Exit(export(problem, output, shape or [], given, as_json))

@@ -50,6 +50,17 @@ class Solution:
             raise UsageError(f"{path} has changed since the solution was verified. Restore it.")
         return problem
 
+    def check_export(self, named: Path, output: Path) -> None:
+        """Raises if exporting what the user named would lose a file, or would export a kernel for an older problem."""
+        output = output.expanduser()
+        if output.resolve() == named.resolve() or self.folder.resolve() in output.resolve().parents:
+            raise UsageError(f"-o {output} would overwrite what is being exported. Choose another file.")
+        is_problem_file = named.is_file() and named.stem == self.record.contest.problem
+        if is_problem_file and Problem.load(named).text != self.problem().text:
+            raise UsageError(
+                f"{named} has changed since its solution was stored. `fusewright run {named}` makes a new one."
+            )
+
 
 class Solutions:
     """Reads the workspace's solutions and the bundled ones, and writes only the workspace's."""
