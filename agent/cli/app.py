@@ -139,7 +139,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a stored kernel as one file that patches your module."""
-    if style not in ("patch", "solution", "kernels"):
+    if style not in ("patch", "solution"):
         raise UsageError(f"--format {style}: it must be patch, solution or kernels.")
     if style == "solution":
         from agent.cli.export_solution import export_solution

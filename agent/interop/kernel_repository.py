@@ -126,6 +126,10 @@ def forward_signature(problem: Problem) -> tuple[str, str]:
                 f"A layer can't hold the default of forward()'s `{parameter.name}`, which is not a plain value."
             ) from None
         plain.append(parameter.replace(annotation=parameter.empty))
-        forms = {parameter.VAR_POSITIONAL: "*{0}", parameter.VAR_KEYWORD: "**{0}", parameter.KEYWORD_ONLY: "{0}={0}"}
+        forms: dict[object, str] = {
+            parameter.VAR_POSITIONAL: "*{0}",
+            parameter.VAR_KEYWORD: "**{0}",
+            parameter.KEYWORD_ONLY: "{0}={0}",
+        }
         call.append(forms.get(parameter.kind, "{0}").format(parameter.name))
     return str(inspect.Signature(plain))[1:-1], ", ".join(call)
