@@ -22,7 +22,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from agent.graph.blocks import Block, Layout, memory_order, type_name
+from agent.graph.blocks import Block, Dim, Layout, memory_order, type_name
 from agent.graph.dataflow import Dataflow, Holder, example_of, is_size_query, without_views
 from agent.graph.skeletons import Skeleton, SkeletonSearch
 from agent.graph.terms import Size, Term, Value, hint, is_unit, terms_under
@@ -48,6 +48,7 @@ class Match:
     block: Block
     terms: frozenset[Term]  # those that the block computes from its inputs
     nodes: frozenset[fx.Node]  # the nodes that hold them, or what the block derives from its weights
+    computing: list[fx.Node]  # the first node that holds each of those terms
     operands: dict[int | str, Arrangement]  # by an input's number or a weight's name
     outputs: list[tuple[Value, Holder | None]]  # each of the block's, and the first node that holds it
     position: int  # of the node before which the block can run
@@ -56,11 +57,15 @@ class Match:
     @property
     def place(self) -> str:
         """The innermost module that holds all of it, where the graph says."""
-        stacks = [node.meta.get("nn_module_stack", {}) for node in self.nodes if node.op.startswith("call")]
+        stacks = [node.meta.get("nn_module_stack", {}) for node in self.computing]
         paths = [[path for path, _ in stack.values()] for stack in stacks]
         shared = [path for path in (paths[0] if paths else []) if all(path in other for other in paths)]
         name = shared[-1].replace("._modules", "").replace("['", ".").replace("']", "") if shared else ""
         return ".".join(name.split(".")[2:]) or "the model"
+
+    @property
+    def axes(self) -> dict[str, Size]:
+        return _axis_values(_dims_and_sizes(self.block, self.operands))
 
     @property
     def shapes(self) -> str:
@@ -69,13 +74,14 @@ class Match:
 
 
 class Matcher:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, may_fix_sizes: bool = True) -> None:
+        """With `may_fix_sizes`, a block of one size matches a dynamic graph that has that size now, by a guard."""
         self.flow = Dataflow(module)
         self.search = SkeletonSearch(self.flow)
         # torch.compile raises an error if a guard narrows what the user has declared with `mark_dynamic`.
         given = [node.meta["grapharg"].example for node in self.flow.nodes if "grapharg" in node.meta]
         declared = [each for tensor in given for each in getattr(tensor, "_dynamo_dynamic_range", ())]
-        self._may_fix = not any(getattr(tensor, "_dynamo_dynamic_indices", None) for tensor in given)
+        self._may_fix = may_fix_sizes and not any(getattr(tensor, "_dynamo_dynamic_indices", None) for tensor in given)
         self._may_bound = all(each.min is None and each.max is None for each in declared)
 
     def find(self, block: Block) -> list[Match]:
@@ -110,6 +116,7 @@ class Matcher:
                 active.add(term)
         terms = frozenset(active - sources)
         starts = [flow.holders[term][0].position for term in terms if term in flow.holders]
+        computing = [flow.nodes[start] for start in starts]
         if not starts:
             return
         nodes = self._nodes_of(inner, sources)
@@ -126,7 +133,7 @@ class Matcher:
             operands = dict(zip(options, chosen, strict=True))
             outputs = self._outputs(block, operands)
             objection = self._objection(block, operands, outputs, terms, nodes) if outputs else NEAR_MISS
-            yield Match(block, terms, frozenset(nodes), operands, outputs, position, objection)
+            yield Match(block, terms, frozenset(nodes), computing, operands, outputs, position, objection)
 
     def _nodes_of(self, terms: list[Term], sources: set[Term]) -> set[fx.Node]:
         """Those that hold the terms, and steps between them that left no term, such as the root in `x / v.sqrt()`."""
@@ -183,7 +190,6 @@ class Matcher:
         terms: frozenset[Term],
         nodes: set[fx.Node],
     ) -> str:
-        inputs = [(block.signature.layouts[name], each) for name, each in operands.items() if isinstance(name, int)]
         wanted = {
             name: block.weights[name] if isinstance(name, str) else block.signature.layouts[name] for name in operands
         }
@@ -191,9 +197,9 @@ class Matcher:
             return "its types are not those that were verified"
         if any(each.holder.tensor.device != block.device for each in operands.values()):
             return "its tensors are on several devices"
-        if not self._sizes_fit(block, inputs):
+        if not self._sizes_fit(block, operands):
             return OTHER_SIZES
-        if not all(each.in_layout for _, each in inputs):
+        if not all(each.in_layout for each in operands.values()):
             return "its inputs' memory layouts are not those that were verified"
         holders = [holder for _, holder in outputs if holder]
         if any(example_of(holder.node).requires_grad for holder in holders):
@@ -204,12 +210,12 @@ class Matcher:
             return "a value from inside it is used elsewhere, so its work would be done twice"
         return ""
 
-    def _sizes_fit(self, block: Block, inputs: list[tuple[Layout, Arrangement]]) -> bool:
+    def _sizes_fit(self, block: Block, operands: dict[int | str, Arrangement]) -> bool:
         def holds(condition: Any, may_guard: bool) -> bool:
             return bool(condition) if may_guard else statically_known_true(condition)
 
-        pairs = [pair for layout, each in inputs for pair in zip(layout.dims, each.shape, strict=True)]
-        values = {dim.axes[0]: (size - dim.offset) // dim.scale for dim, size in pairs[::-1] if len(dim.axes) == 1}
+        pairs = _dims_and_sizes(block, operands)
+        values = _axis_values(pairs)
         if not all(axis in values for dim, _ in pairs for axis in dim.axes):
             return False
         ranges = [(block.signature.axes[axis], value) for axis, value in values.items()]
@@ -245,6 +251,15 @@ class Matcher:
         return any(
             term.op in _HEAVY for term in terms_under(exposed, lambda t: without_views(t) not in terms - outputs)
         )
+
+
+def _dims_and_sizes(block: Block, operands: dict[int | str, Arrangement]) -> list[tuple[Dim, Size]]:
+    inputs = [(block.signature.layouts[name], each) for name, each in operands.items() if isinstance(name, int)]
+    return [pair for layout, each in inputs for pair in zip(layout.dims, each.shape, strict=True)]
+
+
+def _axis_values(pairs: list[tuple[Dim, Size]]) -> dict[str, Size]:
+    return {dim.axes[0]: (size - dim.offset) // dim.scale for dim, size in pairs[::-1] if len(dim.axes) == 1}
 
 
 def _is_expanded(value: Value) -> bool:

@@ -25,6 +25,7 @@ from agent.store import bundled
 from agent.store.solutions import Solution, Solutions
 from evaluator import Problem
 from evaluator.device.policy import HALF_TYPES
+from evaluator.verdict import KernelTime, Timing
 
 logger = logging.getLogger("fusewright")
 
@@ -53,22 +54,23 @@ class Occurrence:
     """A stored solution's problem in a graph, at one set of constants."""
 
     solution: Solution
-    overrides: dict[str, Any]  # on top of the solution's own; empty where it was verified for these very constants
+    overrides: dict[str, Any]  # on top of the solution's own; they include the axes' values here
     places: list[frozenset[fx.Node]]
+    sizes: dict[str, Any]  # each axis at the first place: an int, or the graph's SymInt
 
 
 def occurrences(graph: fx.GraphModule, workspace: Path | None) -> list[Occurrence]:
     """The solutions that were verified for a place's constants come first, and then the faster ones."""
     found: list[Occurrence] = []
     solutions = sorted(solutions_for(graph, workspace), key=lambda each: -_gain(each, frozen=True))
-    matcher = Matcher(graph)
+    matcher = Matcher(graph, may_fix_sizes=False)
     for solution, device in itertools.product(solutions, devices_in(graph)):
         contest = solution.record.contest
         if (solution.record.machine.device == "cpu") == (device.type == "cpu"):
             try:
                 family = Family(solution.problem(), HALF_TYPES.get(contest.precision), contest.mode != "eval", device)
                 for overrides, matches in family.find(matcher):
-                    found.append(Occurrence(solution, overrides, [match.nodes for match in matches]))
+                    found.append(Occurrence(solution, overrides, [match.nodes for match in matches], matches[0].axes))
             except Exception as error:
                 logger.warning("%s is left out: %s", solution.folder, error)
     return sorted(found, key=lambda each: len(each.overrides))
@@ -90,8 +92,16 @@ def solutions_for(graph: fx.GraphModule, workspace: Path | None) -> list[Solutio
 def _gain(solution: Solution, frozen: bool) -> float:
     """Over the best compiled baseline, or 0 without one. Unless frozen, deriving from the weights counts."""
     verdict = solution.record.verdict
-    baselines = [timing.median_ms for name, timing in verdict.baselines.items() if name in _COMPILED]
-    return min(baselines, default=0) / max(solution.time_ms, 0 if frozen else verdict.unfrozen_ms or 0)
+
+    def device_ms(name: str, timing: Timing, kernels: list[KernelTime]) -> float:
+        """A time that is the host's launching says nothing of a network, whose launches overlap or are in a graph."""
+        return (name in verdict.launch_bound and sum(kernel.ms for kernel in kernels)) or timing.median_ms
+
+    assert verdict.timing
+    compiled = {name: timing for name, timing in verdict.baselines.items() if name in _COMPILED}
+    theirs = [device_ms(name, timing, verdict.baseline_kernels.get(name, [])) for name, timing in compiled.items()]
+    ours = max(device_ms("candidate", verdict.timing, verdict.kernels), 0 if frozen else verdict.unfrozen_ms or 0)
+    return min(theirs, default=0) / ours
 
 
 def _objection(solution: Solution, frozen: bool) -> str:

@@ -49,7 +49,8 @@ class Instance:
 
     def freeze(self, inputs: Sequence[torch.Tensor], weights: dict[str, torch.Tensor]) -> None:
         """From now on it keeps these weights, and what this one call derives from them."""
-        self._module.frozen = self._frozen = True  # type: ignore[assignment]
+        self._frozen = True
+        vars(self._module)["frozen_weights"] = True  # the fuser's kernels then stop watching for writes
         self._bind(weights)
         self._call(inputs)
         self._remember()

@@ -46,18 +46,23 @@ def patch(model: nn.Module, kernels: Sequence[Kernel], frozen: bool = False) -> 
     shared = (each for each in _PATCHES if (each.original, each.kernels, each.frozen) == (original, all_kernels, False))
     if frozen or not (patched := next(shared, None)):  # graphs take weights as inputs, so equal modules share them
         patched = _Patch(original, all_kernels, frozen)
-    number, warned = _PATCHES.index(patched), set[str]()
+    number, warned, decisions = _PATCHES.index(patched), set[str](), list[Decision]()
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             _splice_before_backend(number)
             return original(self, *args, **kwargs)
-        return patched.call(self, args, kwargs, warned)
+        return patched.call(self, args, kwargs, warned, decisions)
 
     forward.__code__ = forward.__code__.replace()  # torch.compile keeps only a few graphs for one code object
-    vars(forward).update(__wrapped__=original, unpatched=original, kernels=all_kernels)
+    vars(forward).update(__wrapped__=original, unpatched=original, kernels=all_kernels, decisions=decisions)
     owner.forward = MethodType(forward, owner)
     return model
+
+
+def decisions_of(model: nn.Module) -> list[Decision]:
+    """What became of each place that has a kernel's operators, in a patched module's latest eager call."""
+    return list(getattr(model.forward, "decisions", ()))
 
 
 class _Patch:
@@ -74,8 +79,9 @@ class _Patch:
         self._captured = torch.compile(captured, backend=self._backend)
         _PATCHES.append(self)
 
-    def call(self, module: nn.Module, args: Any, kwargs: Any, warned: set[str]) -> Any:
+    def call(self, module: nn.Module, args: Any, kwargs: Any, warned: set[str], latest: list[Decision]) -> Any:
         if reason := _objection_to_capture(module):
+            latest.clear()
             _warn_once([(type(module).__name__, reason)], warned)
             return self.original(module, *args, **kwargs)
         outer, _running.decisions = getattr(_running, "decisions", None), []
@@ -84,6 +90,7 @@ class _Patch:
                 result = self._captured(module, *args, **kwargs)
         finally:
             decisions, _running.decisions = _running.decisions, outer
+        latest[:] = decisions
         _warn_once(_fallbacks(decisions, module.training, self.kernels, type(module).__name__), warned)
         return result
 
@@ -138,7 +145,9 @@ def _objection_to_capture(module: nn.Module) -> str:
 
 def _fallbacks(decisions: list[Decision], training: bool, kernels: list[Kernel], name: str) -> list[tuple[str, str]]:
     if decisions:
-        return [(each.region, each.reason) for each in decisions if each.reason not in ("", _STEPS_ASIDE)]
+        in_use = {each.kernel for each in decisions if each.replaced}  # what only resembles these is no news
+        missed = [each for each in decisions if each.unexpected or each.kernel not in in_use]
+        return [(each.region, each.reason) for each in missed if each.reason != _STEPS_ASIDE]
     in_other_mode = training and not any(kernel.signature.training for kernel in kernels)
     return [(name, "the kernels were verified in eval mode" if in_other_mode else _NOT_FOUND)]
 
