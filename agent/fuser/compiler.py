@@ -15,6 +15,7 @@ from agent.fuser.passes.importing import import_model
 from agent.fuser.passes.planner import Strategy, plan
 from evaluator import Settings
 from evaluator.device.policy import HALF_TYPES
+from evaluator.limits import SOURCE_BYTES
 
 _TYPES = {"triton": (torch.float32, torch.float16, torch.bfloat16), "cpp": (torch.float32,)}
 
@@ -54,7 +55,10 @@ def compile_model(
         halves = language == "cpp" and any(node.dtype in HALF_TYPES.values() for node in graph.nodes)
         hint = " in fp32, the only type of its C++ kernels" if halves else ""
         raise Declined(f"the model has no operator that it can fuse{hint}")
-    return list(programs.values())
+    fitting = [program for text, program in programs.items() if len(text.encode()) <= SOURCE_BYTES]
+    if not fitting:
+        raise Declined("the model is too large for one kernel file. Use `optimize`, which works on its regions")
+    return fitting
 
 
 def _approaches(settings: Settings, language: str) -> Iterator[tuple[str, dict[str, rewrite.Rule], Strategy]]:

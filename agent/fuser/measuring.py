@@ -48,11 +48,12 @@ def memory_of(forward: Callable[[], object], device: Device) -> int:
 
 
 def measure(program: Program, model: nn.Module, inputs: list[Any], device: Device) -> Measured:
-    kernels, source = program.schedule.kernels, program.source()
+    source = program.source()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tuning.py")
         path.write_text(source, encoding="utf-8")
         module = run_module("tuning", source, str(path))
+        kernels = [kernel for kernel in program.schedule.kernels if kernel.name in module._TILES]  # equal ones share
         faults = _compile(module, kernels)
     fused: nn.Module = object.__new__(module.ModelNew)
     vars(fused).update(vars(model), _as_traced=True)  # it shares the model's weights

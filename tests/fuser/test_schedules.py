@@ -64,9 +64,10 @@ def deep(name, depth):
 def test_source_grows_linearly_with_depth(name, tmp_path):
     shallow, deeper = (prepare(deep(name, depth), tmp_path, "cpp", training=False)[3][0] for depth in (20, 60))
     assert len(deeper.source()) < 3.3 * len(shallow.source())
+    assert deeper.source().count('extern "C" void') < 12  # equal layers share their kernels
 
 
-@pytest.mark.parametrize(("name", "depth"), [("residual", 6), ("norms", 24), ("rotations", 6)])
+@pytest.mark.parametrize(("name", "depth"), [("residual", 11), ("norms", 24), ("rotations", 6)])
 def test_deep_models_are_right_where_values_are_stored_on_the_way(name, depth, tmp_path):
     (program,) = check(deep(name, depth), tmp_path, "triton", training=False)
     assert len(program.schedule.kernels) > 1

@@ -45,12 +45,14 @@ def write_module(example: Example, graph: Graph, schedule: Schedule, tiles: dict
         for tensor in (*tree_leaves(example.inputs), *graph.weights.values())
         if torch.is_tensor(tensor)
     }
-    forward = [line for step in schedule.forward for line in _lines(step, cpp)]
+    functions, sources = _functions(schedule.kernels, cpp)
+    forward = [line for step in schedule.forward for line in _lines(step, functions, cpp)]
+    tiles = {kernel.name: kernel.configs[0] for kernel in schedule.kernels} | (tiles or {})
     code = render(
         "module.py.jinja",
         cpp_helpers=render("helpers.cpp.jinja") if cpp else "",
-        kernels=[_printer(kernel, cpp).source() for kernel in schedule.kernels],
-        tiles={kernel.name: kernel.configs[0] for kernel in schedule.kernels} | (tiles or {}),
+        kernels=sources.values(),
+        tiles={name: tiles[name] for name in sources},
         arguments=literal(embedded._describe_arguments(example.kind, *example.arguments)),
         modes=example.modes,
         signature=literal(embedded._describe(example.inputs)),
@@ -63,7 +65,7 @@ def write_module(example: Example, graph: Graph, schedule: Schedule, tiles: dict
         first_tensor=tensors[0],
         watched=_names(schedule.watched),
         derived=_names(schedule.derived),
-        derive=[line for step in schedule.derive for line in _lines(step, cpp)],
+        derive=[line for step in schedule.derive for line in _lines(step, functions, cpp)],
         forward=[*forward, f"return {graph.returns.format(*_names(schedule.outputs))}"],
     )
     problem = _model_source(example.source)
@@ -75,13 +77,27 @@ def _printer(kernel: Any, cpp: bool) -> Any:
     return CppPrinter(kernel) if cpp else _TRITON_PRINTERS[type(kernel)](kernel)
 
 
-def _lines(step: Step, cpp: bool) -> list[str]:
+def _functions(kernels: list[Kernel], cpp: bool) -> tuple[dict[Kernel, str], dict[str, str]]:
+    """Each kernel's function, and each function's source. Equal kernels, as in a stack of layers, share the first's."""
+    first: dict[tuple[Any, ...], str] = {}
+    functions, sources = {}, {}
+    for kernel in kernels:
+        source = _printer(kernel, cpp).source()
+        places = {name: f"<{place}>" for place, name in enumerate([kernel.name, *_names(kernel.buffers)])}
+        words = [places.get(word, word) for word in re.split(r"(\w+)", source)]
+        key = ("".join(words), str(kernel.configs), *((buffer.shape, buffer.dtype) for buffer in kernel.buffers))
+        functions[kernel] = first.setdefault(key, kernel.name)
+        sources.setdefault(functions[kernel], source)
+    return functions, sources
+
+
+def _lines(step: Step, functions: dict[Kernel, str], cpp: bool) -> list[str]:
     if isinstance(step, LibraryCall):
         call = to_torch(step.node).format(*_names(step.reads))
         lines = [f"{step.writes[0].name} = {call}" if step.writes else call]
     else:
         assert isinstance(step, Kernel)
-        lines = [*_allocations(step), *_launches(step, cpp)]
+        lines = [*_allocations(step), *_launches(step, functions[step], cpp)]
     return [*lines, f"del {', '.join(_names(step.frees))}"] if step.frees else lines
 
 
@@ -94,15 +110,15 @@ def _allocations(kernel: Kernel) -> list[str]:
     ]
 
 
-def _launches(kernel: Kernel, cpp: bool) -> list[str]:
+def _launches(kernel: Kernel, function: str, cpp: bool) -> list[str]:
     arguments = ", ".join(_names(kernel.buffers))
     if cpp:
-        return [f"_kernels.{kernel.name}(*_pointers({arguments}))"]
+        return [f"_kernels.{function}(*_pointers({arguments}))"]
     lines = []
     for launch in kernel.launches:
         constants = "".join(f"{name}={value}, " for name, value in launch.items())
-        lines += ["_launch(", f"    {kernel.name}, lambda tiles: {_printer(kernel, cpp).grid()},", f"    {arguments},"]
-        lines += [f'    {constants}**_TILES["{kernel.name}"],', ")"]
+        lines += ["_launch(", f"    {function}, lambda tiles: {_printer(kernel, cpp).grid()},", f"    {arguments},"]
+        lines += [f'    {constants}**_TILES["{function}"],', ")"]
     return lines
 
 
