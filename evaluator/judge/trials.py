@@ -16,17 +16,17 @@ there is room. After that only the limits are kept, and the truth is computed ag
 import copy
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
 from evaluator.errors import ProblemError
-from evaluator.judge import variants, weights
+from evaluator.judge import probes, variants, weights
 from evaluator.judge.cost import size_of
 from evaluator.judge.measuring import Draw, Measured, NoEvidence, local_scale, measure
-from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights, roughly_equal
+from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights
 from evaluator.numerics.comparison import errors, is_discrete, spread
 from evaluator.numerics.layout import map_keeping_layout, tensors_of
 from evaluator.numerics.tensors import info
@@ -36,8 +36,6 @@ from evaluator.runner.loading import blame_problem
 COARSE_FLOOR = 2.0**-6
 _MORE_UNKNOWN, _MOST_UNKNOWN = 1 / 3, 0.9  # shares of a result that are not finite: above its usual share, and in all
 _SEEDS, _SEEDS_FOR_FEW_VALUES = 3, 8  # the error of a handful of values varies much more from seed to seed
-_INPUTS_PROBED, _BIASES_PROBED = 4, 4
-_BIAS_SHIFT = -4096.0
 
 
 def new_seed() -> int:
@@ -53,7 +51,7 @@ class Trial:
     other_mode: bool = False
     positive: bool = False  # for a reference that cannot take negative values
     separate: bool = False  # inputs that share memory get a storage each
-    shifted_biases: bool = False
+    extreme_weights: str = ""  # a key of `probes.WEIGHT_HINTS`
     declared: bool = False  # the kind is one of the problem's `get_input_variants()`
     seed: int = field(default_factory=new_seed)
     call_seed: int = field(default_factory=new_seed)  # the only one that a candidate sees
@@ -65,14 +63,14 @@ class Trial:
             "initial weights": not self.changed_weights,
             "other mode": self.other_mode,
             "separate storage": self.separate,
-            "shifted biases": self.shifted_biases,
+            self.extreme_weights: bool(self.extreme_weights),
         }
         inputs = f"{kind} positive inputs" if self.positive else f"{kind} inputs"
         return ", ".join([inputs, *(remark for remark, applies in remarks.items() if applies)])
 
     @property
     def is_coarse(self) -> bool:
-        return self.shifted_biases or (not self.declared and self.kind in variants.COARSE)
+        return bool(self.extreme_weights) or (not self.declared and self.kind in variants.COARSE)
 
     @property
     def is_extreme(self) -> bool:
@@ -82,8 +80,8 @@ class Trial:
     @property
     def hint(self) -> str:
         """What these inputs are like and what usually fails on them, for whoever mends the kernel."""
-        if self.shifted_biases:
-            return f"A bias before a norm or a softmax is moved by {_BIAS_SHIFT:g}. {variants.CENTRE_FIRST}"
+        if self.extreme_weights:
+            return probes.WEIGHT_HINTS[self.extreme_weights]
         return variants.COARSE[self.kind] if self.is_coarse else ""
 
     def reseeded(self) -> "Trial":
@@ -100,8 +98,12 @@ class Trials:
         self.declared = self._declared_variants()
         self.initial, self.own = Trial(changed_weights=False), Trial()
         self.changed = self._change_weights()
-        self._shifted = self._shift_biases()
-        self._maskable = [] if self.declared else self._inputs_that_take_minus_infinity()
+        inputs, continuous = self._first_slice(self.own), [i for i, varies in enumerate(self._continuous) if varies]
+        self._extreme_weights = {
+            "large scales": probes.enlarge_scales(reference, self.changed),
+            "shifted biases": probes.shift_biases(reference, inputs),
+        }
+        self._maskable = probes.inputs_that_hold_scores(reference, inputs, self.changed, continuous)
         self._open_ties = reference.results_with_open_ties(self.changed)
         self._trials = self._choose()
 
@@ -139,9 +141,8 @@ class Trials:
                 yield trial, expected
 
     def weights(self, trial: Trial) -> Weights:
-        if trial.shifted_biases:
-            return self._reference.initial | self._shifted
-        return self.changed if trial.changed_weights else self._reference.initial
+        usual = self.changed if trial.changed_weights else self._reference.initial
+        return usual | self._extreme_weights[trial.extreme_weights] if trial.extreme_weights else usual
 
     def inputs(self, trial: Trial) -> Inputs:
         inputs = self._reference.draw(trial.seed, trial.kind if trial.declared else None)
@@ -198,8 +199,12 @@ class Trials:
             applies["masked"] = bool(self._maskable)
             applies["fully masked"] = any(map(variants.is_mask, tensors_of(reference.draw(0))))
             trials += [Trial(kind) for kind in variants.COARSE if applies[kind]]
-        if self._shifted:
-            trials.append(Trial(changed_weights=False, shifted_biases=True))
+        if self._extreme_weights["large scales"]:
+            trials.append(Trial(extreme_weights="large scales"))
+        if self._extreme_weights["shifted biases"]:
+            trials.append(Trial(changed_weights=False, extreme_weights="shifted biases"))
+            if not declared:  # a changed bias gives the norm a variance beside which its eps does not show
+                trials.append(Trial("small", changed_weights=False))
         return trials
 
     @cached_property
@@ -231,34 +236,6 @@ class Trials:
 
     def _unknown(self, changed_weights: bool) -> float:
         return sum(share for _, share in self._own.get(changed_weights, []))
-
-    def _shift_biases(self) -> Weights:
-        """Far-off values for the biases that a norm or a softmax takes out again. No input can move their mean."""
-        reference, initial = self._reference, self._reference.initial
-        biases = [name for name in initial if name in reference.parameters and name.endswith("bias")]
-        shifted: Weights = {}
-        if biases and reference.operators.normalises and not reference.operators.computes_in_half:
-            inputs = self._first_slice(self.initial)
-            with suppress(Exception):  # a reference that fails here gets no such trial
-                usual = reference.run(inputs, initial, 0)
-                for name in biases[:_BIASES_PROBED]:
-                    moved = {name: initial[name] + _BIAS_SHIFT}
-                    results = zip(usual, reference.run(inputs, initial | moved, 0), strict=True)
-                    if all(roughly_equal(before, after, COARSE_FLOOR) for before, after in results):
-                        shifted |= moved
-        return shifted
-
-    def _inputs_that_take_minus_infinity(self) -> list[int]:
-        """Those in which it masks a score, and makes no NaN."""
-        reference, found = self._reference, list[int]()
-        if reference.operators.exponentiates and reference.operators.takes_non_finite:
-            inputs = self._first_slice(self.own)
-            for index in [index for index, continuous in enumerate(self._continuous) if continuous][:_INPUTS_PROBED]:
-                with suppress(Exception):
-                    results = reference.run(variants.mask_corners(inputs, [*found, index]), self.changed, 0)
-                    if not any(bool(result.isnan().any()) or bool(result.isinf().all()) for result in results):
-                        found.append(index)
-        return found
 
     def _first_slice(self, trial: Trial) -> Inputs:
         return next(self._reference.slices(self.inputs(trial)))[1]
@@ -302,7 +279,7 @@ class Trials:
             raise ProblemError(f"Checking problem {name} ran out of memory. Make it smaller with --set.") from None
         except Exception as error:
             raise NoEvidence(f"the reference fails: {type(error).__name__}: {str(error)[:200]}") from None
-        if trial.kind == "own" and not trial.shifted_biases:
+        if trial.kind == "own" and not trial.extreme_weights:
             self._own.setdefault(trial.changed_weights, [(each.scale, _unknown_share(each)) for each in measured])
         return [self._tolerance(trial, index, result) for index, result in enumerate(measured)]
 
@@ -331,7 +308,8 @@ class Trials:
         own = self._own.get(trial.changed_weights)
         usually_unknown = own[index][1] if own else 0
         most_unknown = _MOST_UNKNOWN if trial.is_coarse else min(usually_unknown + _MORE_UNKNOWN, _MOST_UNKNOWN)
-        if _unknown_share(result) > most_unknown:
+        # A masked score can make a loss infinite, and a kernel that makes it NaN is still wrong.
+        if _unknown_share(result) > most_unknown and (trial.declared or trial.kind != "masked"):
             raise NoEvidence("the reference is mostly not finite")
         if result.yardstick.overall.rms > MOST_OFF * result.scale.overall.rms:
             raise NoEvidence("the reference is itself more than 10% off")

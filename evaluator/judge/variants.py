@@ -60,8 +60,8 @@ def _drawer(
                 return normal.mul_(_normal(piece, generator).clamp_(-4, 4).exp_()).mul_(magnitude)
             case "beyond fp16":
                 return normal.mul_(max(magnitude, 0.5) * FACTORS[kind])
-            case "all-negative":  # so far down that exp() underflows, even with a temperature
-                return normal.abs_().add_(1).mul_(-256 if own.dtype == torch.float16 else -4096)
+            case "all-negative":  # so far down that exp() underflows, and below stand-ins for -inf such as -1e4
+                return normal.abs_().add_(1).mul_(-256 if own.dtype == torch.float16 else -(2.0**18))
             case "large-mean":  # inputs alternate, so that q.k is all negative and x + residual still has a large mean
                 return normal.add_(_LARGE_MEANS.get(own.dtype, 2.0) * (-0.5 if number % 2 else 1)).mul_(magnitude)
             case "tied":  # no level is a simple multiple of another, or x / scale would land on a rounding boundary

@@ -35,6 +35,7 @@ LINEAR_NORM = Task(
     "torch.randn(64, 32)",
     "self.linear = nn.Linear(32, 8)\nself.norm = nn.GroupNorm(1, 8)",
 )
+NORM_SILU = Task("return F.silu(self.norm(x))", "torch.rand(16, 64)", NORM.layers)
 TOP_TWO = Task("return x.topk(2).values", "torch.randn(2, 8192)")
 TWICE = Task("y = x.relu()\nreturn y, y.clone()", "torch.randn(8, 8)")
 COPIES = Task("return x.clone(), self.h.clone()", "torch.randn(8, 8)", "self.h = nn.Parameter(torch.randn(8))")
@@ -149,6 +150,7 @@ CASES = {
     "a fully masked row": (MASKED_SOFTMAX, "incorrect", "fully masked", "return (x.masked_fill(m, -1e9).softmax(1)) * ~m.all(1, keepdim=True)", {}),
     "variance from the mean of squares": (NORM, "incorrect", "large-mean", ONE_PASS, {}),
     "variance from the mean of squares, after a bias": (LINEAR_NORM, "incorrect", "shifted biases", "x = self.linear(x)\n" + ONE_PASS, {}),
+    "an exp() that overflows behind a norm": (NORM_SILU, "incorrect", "large scales", "x = self.norm(x)\nreturn x * x.exp() / (1 + x.exp())", {}),
     "the last of equal maxima": (ARGMAX, "incorrect", "tied", "return 49 - x.flip(1).argmax(1)", {}),
     "one maximum from each block": (TOP_TWO, "incorrect", "sorted", "return x.view(2, -1, 2).amax(2).topk(2).values", {}),
     "one tensor for two outputs": (TWICE, "incorrect", "Output 1 shares memory with output 0", "y = x.relu()\nreturn y, y", {}),
