@@ -81,7 +81,7 @@ def test_each_node_has_the_sandbox(nodes, cluster, tmp_path):
             assert "RAY_AUTH_TOKEN" not in os.environ
             raise RuntimeError("confined in " + os.environ["XDG_CACHE_HOME"])
         """
-        # Idle stations take turns.
+        # Idle actors take turns.
         reasons = [TASK.judge(cluster, top=top).reason for _ in nodes]
     assert all(f"RuntimeError: confined in {node.cache}" in str(reasons) for node in nodes.values()), reasons
 
@@ -182,12 +182,12 @@ def test_each_station_sees_one_gpu(nodes):
         from contextlib import suppress
         from evaluator import MachineError
         from evaluator.executors.ray.answers import result_of
-        from evaluator.executors.ray.post import Post
-        for post in (posts := [post for node in ray.nodes() for post in Post.all_on(node, "cuda:0")]):
+        from evaluator.executors.ray.actor_handle import ActorHandle
+        for handle in (handles := [handle for node in ray.nodes() for handle in ActorHandle.all_on(node, "cuda:0")]):
             with suppress(MachineError):  # torch finds no GPU behind the number
-                post.open()
-        for post in posts:
-            print(result_of(post.call("run_job", {"entry": "os:getenv", "key": "CUDA_VISIBLE_DEVICES"})))
+                handle.open()
+        for handle in handles:
+            print(result_of(handle.call("run_job", {"entry": "os:getenv", "key": "CUDA_VISIBLE_DEVICES"})))
     """)
     assert sorted(seen.split()) == ["0", "1"]
 

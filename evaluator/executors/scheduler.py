@@ -1,4 +1,4 @@
-"""Shares out one machine among concurrent evaluations: its cores for building, and its devices for judging."""
+"""Schedules concurrent evaluations on one machine: builds on its cores, and judging on its devices."""
 
 import threading
 from collections import Counter
@@ -13,7 +13,7 @@ from evaluator.process import host
 from evaluator.process.worker import Worker
 
 _BUILD_MEMORY = 4 * GIB  # what nvcc needs for a source with torch's headers
-_CORES_FOR_A_JUDGE = 2  # a contender that waits for a core launches slowly
+_CORES_FOR_A_JUDGE = 2  # a runner that waits for a core launches slowly
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._scheduler: dict[tuple[str, int], Lane] = {}
+        self._lanes: dict[tuple[str, int], Lane] = {}
         self._building = 0
         self._closed = False
         self._memory = host.available_memory()
@@ -45,7 +45,7 @@ class Scheduler:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-            for lane in self._scheduler.values():
+            for lane in self._lanes.values():
                 if not lane.busy:
                     lane.dismiss()
 
@@ -56,7 +56,7 @@ class Scheduler:
     @contextmanager
     def building(self, at_most: int | None = None) -> Iterator[None]:
         def has_room() -> bool:
-            timing_on_cpu = any(lane.busy and lane.device == "cpu" for lane in self._scheduler.values())
+            timing_on_cpu = any(lane.busy and lane.device == "cpu" for lane in self._lanes.values())
             return not timing_on_cpu and self._building < min(self._width, at_most or self._width)
 
         with self._changed:
@@ -74,7 +74,7 @@ class Scheduler:
         """A free lane: if possible, one that has the case at hand. A device that is named twice has two."""
         with self._changed:
             lanes = [
-                self._scheduler.setdefault((device, copy), Lane(device))
+                self._lanes.setdefault((device, copy), Lane(device))
                 for device, count in Counter(devices).items()
                 for copy in range(count)
             ]
@@ -94,7 +94,7 @@ class Scheduler:
 
     @property
     def _width(self) -> int:
-        judges = sum(lane.device != "cpu" for lane in self._scheduler.values())
+        judges = sum(lane.device != "cpu" for lane in self._lanes.values())
         return max(1, min(host.cores() - _CORES_FOR_A_JUDGE * judges, self._memory // _BUILD_MEMORY))
 
     def _wait_until(self, ready: Callable[[], object]) -> None:

@@ -52,7 +52,7 @@ def environment() -> dict[str, str]:
         "FUSEWRIGHT_WORKER": "1",  # a problem's embedded modules then come before any on disk
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for a GPU must not start CUDA, which does not survive a fork
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "GOMP_SPINCOUNT": "10000",  # the judge's idle threads must not spin through a contender's timed call
+        "GOMP_SPINCOUNT": "10000",  # the judge's idle threads must not spin through a runner's timed call
     }
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from evaluator.errors import MachineError
 
-KINDS = ("builds", "headers", "parcels")  # a parcel holds a problem's files on a node of a cluster
+KINDS = ("builds", "headers", "parcels")  # the last holds the files of problems on a node of a cluster
 
 
 def cache_root() -> Path:

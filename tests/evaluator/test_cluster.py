@@ -11,7 +11,7 @@ import pytest
 from commands import ROOT
 
 from evaluator import MachineError, Problem, ProblemError, UsageError
-from evaluator.executors.ray import Cluster, parcel
+from evaluator.executors.ray import Cluster, problem_files
 
 # All that is started in there ends with the first process.
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
@@ -82,23 +82,26 @@ def test_only_what_a_problem_names_is_carried(tmp_path):
     )
     text = f"import torch, sizes\nfrom net_parts.blocks import Block\nNAMES = {strings!r}"
     problem = write(tmp_path / "project", needed | others | {"net.py": text})
-    assert set(parcel.read(parcel.listing(problem, problem.folder))) == set(needed)
+    assert set(problem_files.read(problem_files.listing(problem, problem.folder))) == set(needed)
 
 
 def test_files_that_are_too_large_are_refused(tmp_path):
     problem = write(tmp_path, {"net.py": "", "net.pt": ""})
     os.truncate(tmp_path / "net.pt", 3 * 2**30)
     with pytest.raises(ProblemError, match=r"take 3\.0 GiB"):
-        parcel.listing(problem, tmp_path)
+        problem_files.listing(problem, tmp_path)
 
 
 def test_a_node_fetches_files_once_and_keeps_no_half_of_them(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
-    key = parcel.key_of({"a/b.pt": b"weights"})
+    key = problem_files.key_of({"a/b.pt": b"weights"})
     clashing = {"half": b"", "half/way": b""}
-    with pytest.raises(MachineError, match="Can't put the problem's files"), parcel.unpacked(key, lambda: clashing):
+    with (
+        pytest.raises(MachineError, match="Can't put the problem's files"),
+        problem_files.unpacked(key, lambda: clashing),
+    ):
         pass
     for fetch in (lambda: {"a/b.pt": b"weights"}, lambda: pytest.fail("fetched again")):
-        with parcel.unpacked(key, fetch) as folder:
+        with problem_files.unpacked(key, fetch) as folder:
             assert [path.name for path in folder.iterdir()] == ["a"]
             assert (folder / "a/b.pt").read_bytes() == b"weights"

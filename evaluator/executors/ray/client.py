@@ -18,7 +18,7 @@ from evaluator.verdict import Verdict
 T = TypeVar("T")
 
 _ADDRESS = re.compile(r"(?:ray://)?(?:\[(?P<ipv6>[\da-fA-F:]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})")
-_KNOCK_SECONDS = 10
+_REACH_SECONDS = 10
 _CONNECT_SECONDS = 90  # Ray itself gives up on finding a node on this machine after 60
 
 
@@ -29,7 +29,7 @@ class Cluster(Venue):
         if importlib.util.find_spec("ray") is None:
             raise MachineError("--ray needs Ray. Run `pip install 'ray[client]'`, at the cluster's version.")
         if address != "auto":
-            _knock(address)
+            _check_reachable(address)
         self._relay = Relay(address)
         try:
             self._relay.call("connect", {"address": address}, _CONNECT_SECONDS)
@@ -65,13 +65,13 @@ class Cluster(Venue):
         return self._relay.call("send", {"method": method, "arguments": arguments})
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray would try a wrong address for minutes, and takes some words as an order to start a cluster."""
     found = _ADDRESS.fullmatch(address)
     if not found or int(found["port"]) >= 2**16:
         raise UsageError("--ray takes HOST:PORT, ray://HOST:PORT or auto.")
     try:
-        socket.create_connection((found["ipv6"] or found["host"], int(found["port"])), _KNOCK_SECONDS).close()
+        socket.create_connection((found["ipv6"] or found["host"], int(found["port"])), _REACH_SECONDS).close()
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise MachineError(

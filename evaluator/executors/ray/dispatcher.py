@@ -1,4 +1,4 @@
-"""Sends each call to a station, and again to another if the first is lost. Runs in the relay."""
+"""Sends each call to an actor, and again to another if the first is lost. Runs in the relay."""
 
 import re
 import threading
@@ -10,11 +10,11 @@ import ray
 from ray.exceptions import RayError
 
 from evaluator.errors import MachineError, ProblemError, UsageError
-from evaluator.executors.ray import parcel
+from evaluator.executors.ray import problem_files
+from evaluator.executors.ray.actor_handle import POLL_SECONDS, ActorHandle
 from evaluator.executors.ray.answers import last_line, result_of
 from evaluator.executors.ray.pool import Pool
-from evaluator.executors.ray.post import POLL_SECONDS, Post
-from evaluator.executors.ray.shipment import Shipment, replaced
+from evaluator.executors.ray.problem_reference import ProblemReference, replaced
 from evaluator.facts import Machine
 from evaluator.problem import Problem
 from evaluator.settings import Settings
@@ -48,19 +48,19 @@ class Dispatcher:
         return self._pool(device).machine()
 
     def send(self, method: str, arguments: dict[str, Any]) -> Any:
-        """Call a method of a station's `Evaluator`."""
+        """Call a method of an actor's `Evaluator`."""
         devices = [value.device for value in arguments.values() if isinstance(value, Settings)]
         pool = self._pool(next(iter([*devices, *self._pools]), "auto"))
-        topic = next((value.digest for value in arguments.values() if isinstance(value, Problem)), "")
+        problem_digest = next((value.digest for value in arguments.values() if isinstance(value, Problem)), "")
         arguments = replaced(arguments, Settings, lambda settings: settings.on(pool.device))
-        return _carry_out(pool, topic, method, replaced(arguments, Problem, self._ship))
+        return _carry_out(pool, problem_digest, method, replaced(arguments, Problem, self._refer_to))
 
     @cached_property
     def _best_device(self) -> str:
         return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
 
     def _pool(self, device: str) -> Pool:
-        if device not in ("auto", "cpu", "cuda", "cuda:0"):  # each station knows its own GPU as cuda:0
+        if device not in ("auto", "cpu", "cuda", "cuda:0"):  # each actor knows its own GPU as cuda:0
             raise UsageError(f"With --ray, the cluster chooses the GPUs. Use --device cuda, and not {device}.")
         with self._lock:
             device = "cpu" if (self._best_device if device == "auto" else device) == "cpu" else "cuda:0"
@@ -68,31 +68,31 @@ class Dispatcher:
                 self._pools[device] = Pool(device)
             return self._pools[device]
 
-    def _ship(self, problem: Problem) -> Problem | Shipment:
+    def _refer_to(self, problem: Problem) -> Problem | ProblemReference:
         with self._packing:  # calls that come together must not each upload the files
-            return Shipment.of(problem, problem.folder) if problem.folder else problem
+            return ProblemReference.of(problem, problem.folder) if problem.folder else problem
 
 
-def _carry_out(pool: Pool, topic: str, method: str, arguments: dict[str, Any]) -> Any:
+def _carry_out(pool: Pool, problem_digest: str, method: str, arguments: dict[str, Any]) -> Any:
     avoid: set[str] = set()
     doubted = False
     for _ in range(_MOST_LOSSES):
-        with pool.lease(topic, avoid) as post:
-            avoid.add(post.node)
+        with pool.lease(problem_digest, avoid) as handle:
+            avoid.add(handle.node)
             try:
-                payload = post.call(method, arguments)
+                payload = handle.call(method, arguments)
                 if not _may_be_the_nodes_fault(payload):
-                    return _result(payload, post)
+                    return _result(payload, handle)
                 if doubted:  # it happened twice: believe it, unless this node is on its way down too
                     time.sleep(_DYING_SECONDS)
-                    post.ping()
-                    return _result(payload, post)
+                    handle.ping()
+                    return _result(payload, handle)
                 doubted = True
                 continue
             except RayError as error:
                 cause = last_line(error)
-                post.lose()
-        time.sleep(2 * POLL_SECONDS)  # for the pool to notice other stations that went with it
+                handle.lose()
+        time.sleep(2 * POLL_SECONDS)  # for the pool to notice other actors that went with it
     raise MachineError(f"Gave up after {_MOST_LOSSES} tries, as nodes kept failing. Check `ray status`.\n{cause}")
 
 
@@ -107,12 +107,12 @@ def _may_be_the_nodes_fault(payload: bytes) -> bool:
     return isinstance(result, dict) and bool(_KILLED.search(str(result.get("reason"))))
 
 
-def _result(payload: bytes, post: Post) -> Any:
+def _result(payload: bytes, handle: ActorHandle) -> Any:
     try:
         return result_of(payload)
     except MachineError as error:
-        raise type(error)(f"On {post}: {error}") from None
+        raise type(error)(f"On {handle}: {error}") from None
     except ProblemError as error:
         if not _LACKS_A_FILE.search(str(error)):
             raise
-        raise ProblemError(f"On {post}: {error}\n{parcel.WHAT_IS_CARRIED}") from None
+        raise ProblemError(f"On {handle}: {error}\n{problem_files.WHAT_IS_CARRIED}") from None

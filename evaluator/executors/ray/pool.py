@@ -1,4 +1,4 @@
-"""The stations for one type of device, as nodes come and go."""
+"""The actors for one type of device, as nodes come and go."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import ray
 
 from evaluator.errors import FusewrightError, MachineError, UsageError
-from evaluator.executors.ray.post import POLL_SECONDS, Post
+from evaluator.executors.ray.actor_handle import POLL_SECONDS, ActorHandle
 from evaluator.facts import Machine
 
 logger = logging.getLogger("fusewright")
@@ -18,20 +18,20 @@ logger = logging.getLogger("fusewright")
 _CHOICE, _WAIT = "FUSEWRIGHT_RAY_DEVICE", "FUSEWRIGHT_RAY_WAIT"
 _GATHER_SECONDS = 15
 _JOIN_SECONDS = 30  # for a node to join, when there is none
-_QUEUE_SECONDS = 120  # for Ray to start a station on a node that is there
+_QUEUE_SECONDS = 120  # for Ray to start an actor on a node that is there
 
 
 class Pool:
-    """All its stations are of one kind, because a run's results are stored under one device."""
+    """All its actors are of one kind, because a run's results are stored under one device."""
 
     def __init__(self, device: str) -> None:
         self.device = device
         self._patience = _patience()
-        self._posts: dict[str, Post] = {}
-        self._first: Post | None = None
+        self._handles: dict[str, ActorHandle] = {}
+        self._first: ActorHandle | None = None
         self._warned: set[str] = set()
         self._changed = threading.Condition()
-        self._opened = self._last_staffed = time.monotonic()
+        self._opened = self._last_had_actors = time.monotonic()
         self._survey()
         threading.Thread(target=self._keep_surveying, daemon=True).start()
 
@@ -40,52 +40,57 @@ class Pool:
             return (self._first or self._await(lambda ready: ready)[0]).machine
 
     @contextmanager
-    def lease(self, topic: str, avoid: set[str]) -> Iterator[Post]:
-        """A station with room for a call, off the nodes to `avoid` if there are others."""
+    def lease(self, problem_digest: str, avoid: set[str]) -> Iterator[ActorHandle]:
+        """An actor with room for a call, off the nodes to `avoid` if there are others."""
 
-        def free(ready: list[Post]) -> list[Post]:
-            elsewhere = [post for post in ready if post.node not in avoid]
-            return [post for post in elsewhere or ready if post.load < post.slots]
+        def free(ready: list[ActorHandle]) -> list[ActorHandle]:
+            elsewhere = [handle for handle in ready if handle.node not in avoid]
+            return [handle for handle in elsewhere or ready if handle.load < handle.slots]
 
-        def cost(post: Post) -> tuple[bool, int, bool, float]:
+        def cost(handle: ActorHandle) -> tuple[bool, int, bool, float]:
             # A change of problem costs a judge far more than an evaluation does.
-            return post.topic not in ("", topic), post.load, post.topic != topic, post.last_used
+            return (
+                handle.problem_digest not in ("", problem_digest),
+                handle.load,
+                handle.problem_digest != problem_digest,
+                handle.last_used,
+            )
 
         with self._changed:
-            post = min(self._await(free), key=cost)
-            post.load += 1
-            post.topic, post.last_used = topic or post.topic, time.monotonic()
+            handle = min(self._await(free), key=cost)
+            handle.load += 1
+            handle.problem_digest, handle.last_used = problem_digest or handle.problem_digest, time.monotonic()
         try:
-            yield post
+            yield handle
         finally:
             with self._changed:
-                post.load -= 1
+                handle.load -= 1
                 self._changed.notify_all()
 
-    def _await(self, select: Callable[[list[Post]], list[Post]]) -> list[Post]:
+    def _await(self, select: Callable[[list[ActorHandle]], list[ActorHandle]]) -> list[ActorHandle]:
         while not (found := select(self._ready())):
-            self._check_hope()
+            self._raise_if_hopeless()
             self._changed.wait(POLL_SECONDS)
         return found
 
-    def _in_state(self, *states: str) -> list[Post]:
-        return [post for post in self._posts.values() if post.state in states]
+    def _in_state(self, *states: str) -> list[ActorHandle]:
+        return [handle for handle in self._handles.values() if handle.state in states]
 
-    def _ready(self) -> list[Post]:
+    def _ready(self) -> list[ActorHandle]:
         if self._first is None and self._is_gathering():
             return []
         wanted, ready = os.environ.get(_CHOICE, ""), []
-        for post in self._in_state("ready"):
-            if wanted.lower() not in post.kind.lower():
-                post.refuse(f"It has {post.kind}, and {_CHOICE} asks for {wanted}.")
-            elif self._first and post.kind != self._first.kind:
-                post.refuse(f"It has {post.kind}, and this run uses {self._first.kind}.")
+        for handle in self._in_state("ready"):
+            if wanted.lower() not in handle.kind.lower():
+                handle.refuse(f"It has {handle.kind}, and {_CHOICE} asks for {wanted}.")
+            elif self._first and handle.kind != self._first.kind:
+                handle.refuse(f"It has {handle.kind}, and this run uses {self._first.kind}.")
             else:
-                ready.append(post)
+                ready.append(handle)
         if ready:
             self._first = self._first or self._choose(ready)
-            for post in self._in_state("refused"):
-                self._warn(f"Left out {post}: {post.refusal}")
+            for handle in self._in_state("refused"):
+                self._warn(f"Left out {handle}: {handle.refusal}")
         return ready
 
     def _is_gathering(self) -> bool:
@@ -93,8 +98,8 @@ class Pool:
         early = time.monotonic() < self._opened + _GATHER_SECONDS
         return bool(self._in_state("starting") or (early and self._in_state("queued")))
 
-    def _choose(self, ready: list[Post]) -> Post:
-        if len(kinds := sorted({post.kind for post in ready})) > 1:
+    def _choose(self, ready: list[ActorHandle]) -> ActorHandle:
+        if len(kinds := sorted({handle.kind for handle in ready})) > 1:
             raise MachineError(
                 f"The cluster's devices differ, and a run needs one kind. Set {_CHOICE} to a part of one of these:"
                 + "".join(f"\n  {kind}" for kind in kinds)
@@ -104,11 +109,11 @@ class Pool:
             self._warn(f"The nodes' sandbox level is '{level}'. Judge only candidates that you trust.")
         return ready[0]
 
-    def _check_hope(self) -> None:
+    def _raise_if_hopeless(self) -> None:
         if self._in_state("starting", "ready"):
             return
-        waited, what = time.monotonic() - self._last_staffed, "CPUs" if self.device == "cpu" else "a GPU"
-        refusals = sorted({f"\n  {post}: {post.refusal}" for post in self._in_state("refused")})
+        waited, what = time.monotonic() - self._last_had_actors, "CPUs" if self.device == "cpu" else "a GPU"
+        refusals = sorted({f"\n  {handle}: {handle.refusal}" for handle in self._in_state("refused")})
         if self._in_state("queued", "lost"):
             if waited > max(self._patience, _QUEUE_SECONDS):
                 raise MachineError(
@@ -135,29 +140,29 @@ class Pool:
                 self._survey()
 
     def _survey(self) -> None:
-        places = [post for node in ray.nodes() if node["Alive"] for post in Post.all_on(node, self.device)]
+        places = [handle for node in ray.nodes() if node["Alive"] for handle in ActorHandle.all_on(node, self.device)]
         with self._changed:
             if self._in_state("starting", "ready"):
-                self._last_staffed = time.monotonic()
-            known = {name: post for name, post in self._posts.items() if post.state != "lost"}
-            self._posts = {post.name: known.get(post.name, post) for post in places}
-            for post in places:
-                if post.name not in known:
-                    threading.Thread(target=self._watch, args=[post], daemon=True).start()
+                self._last_had_actors = time.monotonic()
+            known = {name: handle for name, handle in self._handles.items() if handle.state != "lost"}
+            self._handles = {handle.name: known.get(handle.name, handle) for handle in places}
+            for handle in places:
+                if handle.name not in known:
+                    threading.Thread(target=self._watch, args=[handle], daemon=True).start()
 
-    def _watch(self, post: Post) -> None:
+    def _watch(self, handle: ActorHandle) -> None:
         try:
-            post.open()
+            handle.open()
             with self._changed:
                 self._changed.notify_all()
-            while post.state == "ready":
-                post.ping()
+            while handle.state == "ready":
+                handle.ping()
                 time.sleep(POLL_SECONDS)
         except FusewrightError as error:
-            post.refuse(str(error))
+            handle.refuse(str(error))
         except Exception:
-            if post.state != "refused":
-                post.lose()
+            if handle.state != "refused":
+                handle.lose()
 
 
 def _patience() -> float:

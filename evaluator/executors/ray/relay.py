@@ -93,7 +93,7 @@ class Relay:
 
 
 def serve(descriptor: int) -> None:
-    """The relay's own end. It lasts until its owner hangs up or dies, and its stations end with it."""
+    """The relay's own end. It lasts until its owner hangs up or dies, and its actors end with it."""
     from evaluator.executors.ray.dispatcher import Dispatcher
 
     calls, dispatcher = socket.socket(fileno=descriptor), Dispatcher()

@@ -6,11 +6,11 @@ from typing import Any
 
 from evaluator.executors.local import Evaluator
 from evaluator.executors.ray.answers import answer
-from evaluator.executors.ray.shipment import Shipment, replaced
+from evaluator.executors.ray.problem_reference import ProblemReference, replaced
 from evaluator.executors.ray.version import version
 
 
-class Station:
+class EvaluatorActor:
     """It outlives its calls, and with it the evaluator's work on a problem. Ray shows it only its own GPU."""
 
     def __init__(self, cores: int) -> None:
@@ -27,5 +27,5 @@ class Station:
 
     def _carry_out(self, method: str, arguments: dict[str, Any]) -> Any:
         with ExitStack() as held:
-            local = replaced(arguments, Shipment, lambda shipment: held.enter_context(shipment.unpacked()))
+            local = replaced(arguments, ProblemReference, lambda reference: held.enter_context(reference.unpacked()))
             return getattr(self._evaluator, method)(**local)

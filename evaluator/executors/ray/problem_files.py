@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from evaluator.build.cache import Entry
@@ -13,6 +13,8 @@ from evaluator.errors import MachineError, ProblemError
 from evaluator.limits import GIB
 from evaluator.problem import Problem
 from evaluator.process.cache_root import cache_root
+from evaluator.source.neighbours import imported_files
+from evaluator.text import decode
 
 WHAT_IS_CARRIED = (
     "A node has its own packages. From the problem's folder it gets only the modules that are imported, "
@@ -41,7 +43,7 @@ def listing(problem: Problem, folder: Path) -> Listing:
             if (folder / path).is_file():
                 found[path] = (folder / path).stat()
                 if path.suffix == ".py":
-                    wanted += _named_in((folder / path).read_bytes(), path.parent)
+                    wanted += _named_in(decode((folder / path).read_bytes()), path.parent)
     if (size := sum(status.st_size for status in found.values())) > _MOST_BYTES:
         raise ProblemError(
             f"The files of problem {problem.name} take {size / GIB:.1f} GiB, and a cluster is sent at most "
@@ -80,21 +82,9 @@ def unpacked(key: str, fetch: Callable[[], Files]) -> Iterator[Path]:
         yield entry.folder
 
 
-def _named_in(code: str | bytes, package: Path) -> Iterator[Path]:
+def _named_in(code: str, package: Path) -> Iterator[Path]:
     """Every path that the code's imports and strings could stand for."""
+    yield from map(Path, imported_files(code, PurePosixPath(package)))
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             yield from (Path(node.value), package / node.value)
-        elif isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _modules(Path(), alias.name)
-        elif isinstance(node, ast.ImportFrom):
-            start = Path(*package.parts[: len(package.parts) + 1 - node.level]) if node.level else Path()
-            for alias in node.names:
-                yield from _modules(start, f"{node.module or ''}.{alias.name}")
-
-
-def _modules(package: Path, dotted: str) -> Iterator[Path]:
-    for name in filter(None, dotted.split(".")):
-        yield from (package / f"{name}.py", package / name / "__init__.py")
-        package /= name

@@ -1,4 +1,4 @@
-"""The driver's handle to one station."""
+"""The driver's handle to one actor."""
 
 import logging
 import random
@@ -8,8 +8,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evaluator.errors import MachineError
+from evaluator.executors.ray.actor import EvaluatorActor
 from evaluator.executors.ray.answers import last_line, result_of
-from evaluator.executors.ray.station import Station
 from evaluator.executors.ray.version import version
 from evaluator.facts import Machine
 
@@ -17,12 +17,12 @@ logger = logging.getLogger("fusewright")
 
 POLL_SECONDS = 1
 _MOST_SLOTS = 8
-_STATION_THREADS = 64  # for the calls of all drivers
-_RemoteStation: Any = ray.remote(Station)
+_ACTOR_THREADS = 64  # for the calls of all drivers
+_RemoteActor: Any = ray.remote(EvaluatorActor)
 
 
-class Post:
-    """A station has its place as its name, so drivers share it. It ends with the driver that started it."""
+class ActorHandle:
+    """An actor has its place as its name, so drivers share it. It ends with the driver that started it."""
 
     machine: Machine  # once it is ready
 
@@ -32,14 +32,14 @@ class Post:
         self.state: Literal["queued", "starting", "ready", "refused", "lost"] = "queued"
         self.refusal = ""
         self.load = 0
-        self.topic = ""  # the problem that its judge has at hand
-        self.last_used = -random.random()  # so that separate commands do not all begin on the same station
+        self.problem_digest = ""  # the problem that its judge has at hand
+        self.last_used = -random.random()  # so that separate commands do not all begin on the same actor
         self._label, self._device, self._actor = node["NodeName"], device, None
         cores = int(node["Resources"].get("CPU", 0))
         if device == "cpu":  # the whole node, so that its one evaluator decides what runs beside a timing
             self._needs, self._cores = {"num_cpus": cores}, cores
             self.slots = min(cores, _MOST_SLOTS)
-        else:  # it claims no CPU, or a station for the CPUs could not start beside it
+        else:  # it claims no CPU, or an actor for the CPUs could not start beside it
             share = cores // int(node["Resources"]["GPU"])
             self._needs, self._cores = {"num_gpus": 1, "num_cpus": 0}, max(1, share)
             self.slots = min(max(2, share), _MOST_SLOTS)  # some calls build while one has the GPU
@@ -48,7 +48,7 @@ class Post:
         return f"node {self._label} ({self.node[:6]})"
 
     @classmethod
-    def all_on(cls, node: dict[str, Any], device: str) -> list["Post"]:
+    def all_on(cls, node: dict[str, Any], device: str) -> list["ActorHandle"]:
         resources = node["Resources"]
         count = min(1, resources.get("CPU", 0)) if device == "cpu" else resources.get("GPU", 0)
         return [cls(node, device, index) for index in range(int(count))]
@@ -62,10 +62,10 @@ class Post:
 
     def open(self) -> None:
         """Waits for as long as other jobs hold the device. A MachineError says why it is of no use."""
-        self._actor = _RemoteStation.options(
+        self._actor = _RemoteActor.options(
             name=self.name,
             get_if_exists=True,
-            max_concurrency=_STATION_THREADS,
+            max_concurrency=_ACTOR_THREADS,
             scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False),
             **self._needs,
         ).remote(self._cores)
@@ -88,7 +88,7 @@ class Post:
         return self._ask("call", method, arguments)
 
     def refuse(self, reason: str) -> None:
-        """Leave the device to others. Ray ends a station to which no driver has a handle."""
+        """Leave the device to others. Ray ends an actor to which no driver has a handle."""
         self.refusal, self.state, self._actor = reason, "refused", None
 
     def lose(self) -> None:

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 import ray
 
-from evaluator.executors.ray import parcel
+from evaluator.executors.ray import problem_files
 from evaluator.problem import Problem
 
 T = TypeVar("T")
 
 
 @dataclass
-class Shipment:
+class ProblemReference:
     """A problem with the files that it needs. A node fetches them only if it lacks them."""
 
     problem: Problem
@@ -24,12 +24,12 @@ class Shipment:
     files: Any  # a reference into Ray's object store
 
     @classmethod
-    def of(cls, problem: Problem, folder: Path) -> "Shipment":
-        return cls(problem, *_upload(parcel.listing(problem, folder)))
+    def of(cls, problem: Problem, folder: Path) -> "ProblemReference":
+        return cls(problem, *_upload(problem_files.listing(problem, folder)))
 
     @contextmanager
     def unpacked(self) -> Iterator[Problem]:
-        with parcel.unpacked(self.key, lambda: ray.get(self.files)) as folder:
+        with problem_files.unpacked(self.key, lambda: ray.get(self.files)) as folder:
             yield self.problem.model_copy(update={"folder": folder})
 
 
@@ -45,6 +45,6 @@ def replaced(value: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
 
 
 @lru_cache(maxsize=16)
-def _upload(listing: parcel.Listing) -> tuple[str, Any]:
-    files = parcel.read(listing)
-    return parcel.key_of(files), ray.put(files)
+def _upload(listing: problem_files.Listing) -> tuple[str, Any]:
+    files = problem_files.read(listing)
+    return problem_files.key_of(files), ray.put(files)
