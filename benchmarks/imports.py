@@ -51,14 +51,14 @@ def main() -> None:
     parser.add_argument("--most-gb", type=float, default=8, help="pass over definitions with larger inputs")
     parser.add_argument("--span", type=int, help="keep each axis to this many values at its low end")
     parser.add_argument("--only", default="", help="a regular expression for the names")
+    parser.add_argument("--part", nargs=2, type=int, default=[0, 1], metavar=("I", "N"), help="every Nth, from the Ith")
     parser.add_argument("--import-only", action="store_true")
     arguments = parser.parse_args()
     settings = Settings(device=arguments.device, precision="native", baselines=("eager",), timeout=600)
     counts: Counter[str] = Counter()
     with Evaluator() as evaluator:
-        for definition, workloads in definitions_in(arguments.folders):
-            if not re.search(arguments.only, definition.name):
-                continue
+        chosen = [pair for pair in definitions_in(arguments.folders) if re.search(arguments.only, pair[0].name)]
+        for definition, workloads in chosen[arguments.part[0] :: arguments.part[1]]:
             try:
                 problem = Problem(name=definition.name, text=convert(definition, workloads).text)
                 problem = at_lowest(problem, arguments.span) if arguments.span else problem
