@@ -5,11 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agent.api import evaluate, optimize
+    from agent.model.backend import replacements
     from agent.model.results import Optimized, PartResult
 
-__all__ = ["Optimized", "PartResult", "evaluate", "optimize"]
+__all__ = ["Optimized", "PartResult", "evaluate", "optimize", "replacements"]
 
-_MODULES = {"evaluate": "api", "optimize": "api", "Optimized": "model.results", "PartResult": "model.results"}
+_MODULES = {
+    "evaluate": "api",
+    "optimize": "api",
+    "Optimized": "model.results",
+    "PartResult": "model.results",
+    "replacements": "model.backend",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,14 +22,16 @@ if TYPE_CHECKING:
     from agent.model.results import Optimized
 
 _SESSIONS_KEPT = 64
-_FROM_THE_MODEL = ("precision", "mode", "protocol", "set")
+_FROM_THE_MODEL = ("precision", "mode", "protocol", "set", "axis")
 
 
 def optimize(
-    model: "nn.Module",
+    model: "nn.Module | Callable[..., Any]",
     example_inputs: Any,
     *,
     keyword_inputs: Mapping[str, Any] | None = None,
+    extra_examples: Sequence[Any] = (),
+    frozen: bool | None = None,
     llm: str | None = None,
     base_url: str | None = None,
     command: str | None = None,
@@ -42,22 +44,25 @@ def optimize(
     """Put verified kernels into a copy of the model, where they make the whole of it faster.
 
     `example_inputs` are forward()'s arguments: a tensor, a tuple, or a dictionary of keywords. The kernels are for
-    their shapes, and for the model's present device, type and mode. Without `llm` or `command`, the fuser works alone.
-    `options` are those of `fusewright run`, such as `turns=2`. docs/your-model.md has the rest.
+    their shapes, and for the range of each size that differs in `extra_examples`. With `frozen`, kernels may keep what
+    they derive from the weights. Without `llm` or `command`, the fuser works alone. `options` are those of
+    `fusewright run`, such as `turns=2`. docs/optimize.md has the rest.
     """
     from agent.model import optimizing
+    from agent.model.progress import Progress
     from agent.model.subject import Subject
 
     if fixed := next((name for name in _FROM_THE_MODEL if name in options), None):
         raise UsageError(
-            f"optimize() takes no `{fixed}`. It follows the model's type and mode, and torch's TF32 flags."
+            f"optimize() takes no `{fixed}`. It follows the model's types, torch's TF32 flags and the examples' sizes."
         )
     if max_parts < 1:
         raise UsageError(f"max_parts is {max_parts}. It must be at least 1.")
-    subject = Subject(model, example_inputs, keyword_inputs)
+    subject = Subject(model, example_inputs, keyword_inputs, extra_examples)
     named = {"model": llm, "base_url": base_url, "command": command, "workspace": workspace, "max_minutes": max_minutes}
-    given = {"device": str(subject.device), **options, **named, "protocol": "strict", "hide_values": True}
-    return optimizing.optimize(subject, _options(given), max_parts, progress or (lambda _: None))
+    given = {"device": str(subject.device), "frozen": frozen, **options, **named}
+    chosen = _options(given | {"protocol": "strict", "hide_values": True})
+    return optimizing.optimize(subject, chosen, max_parts, Progress(progress or (lambda _: None), chosen.max_minutes))
 
 
 def evaluate(

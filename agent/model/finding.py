@@ -1,201 +1,227 @@
-"""Divides a model into parts, from the top down: blocks that are small enough, and the chains between them."""
+"""Finds a model's regions, prints each as a problem, and ranks them by the time that a kernel could recover."""
 
-import re
-from collections import Counter, defaultdict
-from contextlib import nullcontext
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx
 
-from agent.export.describing import Unsuitable, fixed_digests, outlines_of
-from agent.export.runtime.chains import Forward
-from agent.export.runtime.layouts import layouts_in
-from agent.export.runtime.patching import has_foreign_forward
-from agent.export.runtime.swaps import Outline
-from agent.model.results import PartResult
-from agent.model.splitting import Chain, chains_in, is_heavy, is_leaf, taken_apart
-from agent.model.subject import Subject
-from agent.model.tracing import Traced, trace
-from agent.model.watching import Call, profile, watch
+from agent.graph.observation import Captured, clone_with_strides
+from agent.graph.printing.problem import Printed, print_problem, samples_of
+from agent.graph.printing.sizes import Sample, Unprintable
+from agent.graph.regions import Place, divide
+from agent.graph.regions_capture import capture, compile_anew
+from agent.graph.regions_flow import Flow
+from agent.model.costs import Costs, timed_calls
+from agent.model.labels import Labels
+from agent.model.state import tensors_in
+from agent.model.stored import stored_in
+from agent.model.subject import Subject, example_name, first_line
+from agent.model.timings import holding
+from agent.store.records import Contest
+from agent.store.solutions import Solution
 from evaluator import Problem, UsageError
-from evaluator.device.policy import HALF_TYPES
 from evaluator.settings import Precision
-from evaluator.text import digest
 
 LEAST_SHARE = 0.01
-_MOST_HEAVY_LAYERS = 6
+Values = dict[fx.Node, torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Place:
-    path: str
-    chain: Chain
-    label: str
-    call: Call
-    outlines: dict[str, Outline]
-    weights: tuple[str, ...]
+@dataclass(eq=False)
+class Region:
+    """One problem, and all the places where the model computes it. Without a problem, `reason` says why."""
 
-
-@dataclass
-class Part:
-    """One problem, and all the places where the model computes it."""
-
-    name: str
-    traced: Traced
-    precision: Precision
-    training: bool
-    places: list[Place] = field(default_factory=list)
-
-    @property
-    def share(self) -> float:
-        return sum(place.call.share for place in self.places)
+    places: list[Place]
+    problem: Problem | None = None
+    precision: Precision = "default"
+    reason: str = ""
+    stored: list[Solution] = field(default_factory=list)  # those of this problem, perhaps at other constants
+    samples: list[Sample] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    share: float = 0  # of the model's time in eager mode
+    recoverable_ms: float = 0
+    contest: Contest | None = None  # these two are known once its search has begun
+    run: str | None = None
 
 
 class Finder:
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._model = subject, subject.copy()
-        self._parts: dict[str, Part] = {}
-        self._declined: dict[tuple[type, str], list[tuple[str, float]]] = defaultdict(list)  # by kind and reason
-        self._seen: set[nn.Module] = set()
+    """`against_compile` says whether kernels must beat torch.compile, or only eager mode."""
+
+    def __init__(self, subject: Subject, workspace: Path, against_compile: bool) -> None:
+        self._device, self._workspace, self._against_compile = subject.device, workspace, against_compile
+        self._fp32, self._costs = subject.fp32_settings.precision, Costs(subject.device)
+        model = subject.copy()
+        self._labels = Labels(model)
+        callers = [subject.caller(model, number) for number in range(len(subject.examples))]
+        start = time.monotonic()
         try:
-            subject.caller(self._model)()
+            self._graphs = capture(
+                model, [caller.once for caller in callers], subject.device, self._labels.weight_paths
+            )
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
-            raise UsageError(f"The model fails on example_inputs: {type(error).__name__}: {error}") from error
-        watchable = [module for module in self._model.modules() if not isinstance(module, torch.jit.ScriptModule)]
-        self._stateful, self._updated = self._effects_of_a_call(watchable)
-        self._calls = profile(subject, self._model, watchable)
-        self._shares_by_kind: Counter[type] = Counter()
-        for module, calls in self._calls.items():
-            self._shares_by_kind[type(module)] += sum(call.share for call in calls)  # type: ignore[assignment]
+            raise UsageError(f"torch.compile can't trace the model: {first_line(error)}") from error
+        self.trace_seconds = time.monotonic() - start
+        with holding(self._device, "exclusive"):
+            for graph in self._graphs:
+                self._costs.time_nodes(graph)
+        steps = (step for graph in self._graphs for call in timed_calls(graph) for step in call.steps.values())
+        self._total_ms = sum(step.ms for step in steps) or 1
+        self.notes: list[str] = [] if self._graphs else ["torch.compile finds no graph in the model."]
+        self.has_graph_breaks = sum(len(timed_calls(graph)) for graph in self._graphs) > 1
 
-    def find(self) -> tuple[list[Part], list[PartResult]]:
-        """The parts, costliest first, and what stays as it is."""
-        self._visit("", self._model)
-        parts = sorted(self._parts.values(), key=lambda part: -part.share)
-        declined = [
-            PartResult([label for label, _ in places], sum(share for _, share in places), reason=reason)
-            for (_, reason), places in self._declined.items()
+    def find(self) -> list[Region]:
+        """Regions with a stored kernel come first, and then the others by the time to recover. Then what is left."""
+        stored: dict[str, Region] = {}
+        places: list[Place] = []
+        left: dict[str, Region] = defaultdict(lambda: Region([]))
+        for graph in self._graphs:
+            flow = self._take_stored(graph, stored)
+            places += divide(flow)
+            for node, reason in flow.boundaries.items():
+                left[reason].places.append(Place(flow, (node,)))
+        new = self._merge_across_graphs(self._group(places, left))
+        for reason, region in left.items():
+            region.reason = reason
+        regions = [*stored.values(), *new, *left.values()]
+        with holding(self._device, "exclusive"):
+            for region in regions:
+                self._weigh(region)
+        regions = [region for region in regions if region.labels and (region.stored or region.share >= LEAST_SHARE)]
+        for region in regions:
+            if region in new:
+                self._print(region)
+        return rank(regions)
+
+    def measure(self, region: Region) -> None:
+        """Replace the estimate of the region's time under torch.compile by a measurement of its first place."""
+        place = region.places[0]
+        inputs, _ = _real_values(place)
+        printed = print_problem(place, region.samples, self._fp32, inputs)
+        call = partial(compile_anew(_module_of(printed, inputs), dynamic=False), *map(inputs.get, printed.inputs))
+        call()
+        with holding(self._device, "exclusive"):
+            compiled_ms = self._costs.ms(call) * len(region.labels)
+        region.recoverable_ms = max(0, compiled_ms - sum(map(self._costs.floor_ms, region.places)))
+
+    def _take_stored(self, graph: Captured, regions: dict[str, Region]) -> Flow:
+        """Adds the places that stored solutions cover to `regions`. Returns the flow around them."""
+        taken: set[fx.Node] = set()
+        for each in stored_in(graph, self._workspace, self._fp32):
+            region = regions.setdefault(each.problem.digest, Region([], each.problem, each.precision))
+            if each.solution not in region.stored:
+                region.stored.append(each.solution)
+            if not taken.issuperset(each.place.nodes):
+                region.places.append(each.place)
+                taken.update(each.place.nodes)
+        return Flow(graph, taken)
+
+    def _group(self, places: list[Place], left: dict[str, Region]) -> list[Region]:
+        """Places that print alike are one region."""
+        regions: dict[str, Region] = {}
+        for place in sorted(places, key=lambda place: place.flow.graph.calls[0].example):
+            try:
+                text = print_problem(place, samples := samples_of(place), self._fp32).text
+            except Unprintable as reason:
+                left[str(reason)].places.append(place)
+            else:
+                regions.setdefault(text, Region([], samples=samples)).places.append(place)
+        return list(regions.values())
+
+    def _merge_across_graphs(self, regions: list[Region]) -> list[Region]:
+        """Another example may run another graph, as a prompt does beside one token. A region that differs only in
+        its inputs' sizes there gets those as axes."""
+        timed = [region for region in regions if timed_calls(region.places[0].flow.graph)]
+        apart = set()
+        for other in (region for region in regions if region not in timed):
+            if twin := next((region for region in timed if self._differ_only_in_size(region, other)), None):
+                twin.samples += other.samples
+            else:
+                apart.add(other.places[0].flow.graph.calls[0].example)
+        self.notes += [
+            f"{example_name(number)} takes another path through the model, parts of which get no kernel. "
+            "For those, give it as example_inputs in a second call."
+            for number in sorted(apart)
         ]
-        return [part for part in parts if part.share >= LEAST_SHARE], [d for d in declined if d.share >= LEAST_SHARE]
+        return timed
 
-    def problem(self, part: Part, folder: Path) -> Problem:
-        """With its tensor file: the weights and inputs at its first place."""
-        place = part.places[0]
-        owner = self._model.get_submodule(place.path)
-        with taken_apart(owner, [place.chain]) if place.chain else nullcontext([owner]) as (module,):
-            calls = watch(self._subject, self._model, [module], keep_values=True)[module]
-        inputs = next((call.values for call in calls if call.takes == place.call.takes), None)
-        if inputs is not None:  # else the shapes differ from call to call, and random values stand in
-            weights = [weight.detach().clone().cpu() for weight in part.traced.weights.values()]
-            torch.save({"inputs": inputs, "weights": weights}, folder / f"{part.name}.pt")
-        return Problem(name=part.name, text=part.traced.text, folder=folder)
-
-    def _visit(self, path: str, module: nn.Module) -> None:
-        calls = self._calls[module]
-        if module in self._seen or (calls and self._shares_by_kind[type(module)] < LEAST_SHARE):
-            return
-        self._seen.add(module)
-        if calls and _is_small(module):
-            label = f"{path or 'the model'} ({type(module).__name__})"
-            if all([self._add(path, (), label, type(module).forward, call, None) for call in calls]):  # noqa: C419
-                return
-            self._forget(path)
-        in_chains = self._visit_chains(path, module) if not is_leaf(module) else set()
-        self._seen |= in_chains
-        for name, child in module.named_children():
-            self._visit(f"{path}.{name}".lstrip("."), child)
-
-    def _forget(self, path: str) -> None:
-        """A module is patched either as a whole or inside."""
-        for key, part in list(self._parts.items()):
-            part.places = [place for place in part.places if place.path != path]
-            if not part.places:
-                del self._parts[key]
-
-    def _visit_chains(self, path: str, owner: nn.Module) -> set[nn.Module]:
-        """Returns the layers that they take in."""
-        if owner in self._stateful or not (chains := chains_in(owner, self._calls[owner])):
-            return set()
-        try:
-            with taken_apart(owner, list(chains)) as pieces:
-                calls = profile(self._subject, self._model, pieces)
-        except Exception:  # the trace was not faithful after all
-            return set()
-        taken: set[nn.Module] = set()
-        for (chain, layers), piece in zip(chains.items(), pieces, strict=True):
-            label = " > ".join(f"{path}.{layer}".lstrip(".") for layer in layers)
-            for call in calls[piece]:
-                if self._add(path, chain, label, piece.function, call, layers):
-                    taken |= set(map(owner.get_submodule, layers))
-        return taken
-
-    def _add(self, path: str, chain: Chain, label: str, forward: Forward, call: Call, layers: list[str] | None) -> bool:
-        owner = self._model.get_submodule(path)
-        try:
-            outlines = outlines_of(owner, layers)
-            self._check_members(owner, outlines, call)
-            traced = trace(owner, forward, call, self._subject.device, self._updated)
-            precision = self._precision(traced, call)
-        except Unsuitable as reason:
-            self._declined[type(owner), f"it {reason}"].append((label, call.share))
+    def _differ_only_in_size(self, *regions: Region) -> bool:
+        samples, places = [s for region in regions for s in region.samples], [region.places[0] for region in regions]
+        outlines = {(tuple(node.target for node in place.nodes), len(place.sources)) for place in places}
+        if len(outlines) > 1 or len({tuple(map(len, sample)) for sample in samples}) > 1:
             return False
-        training = any(outline.training for outline in outlines.values())
-        fixed = list(fixed_digests(traced.weights, [*traced.parameters, *traced.updated]).values())
-        key = digest(repr((traced.text, training, fixed, layouts_in(call.returns))))
-        named = not chain and not isinstance(owner, nn.Sequential)
-        stem = _snake(type(owner).__name__) if named else "_".join(list(dict.fromkeys(traced.operators))[:4])
-        part = self._parts.setdefault(key, Part(f"{stem}_{key[:6]}", traced, precision, training))
-        part.places.append(Place(path, chain, label, call, outlines, traced.paths))
-        return True
+        try:
+            return len({print_problem(place, samples, self._fp32).text for place in places}) == 1
+        except Unprintable:
+            return False
 
-    def _check_members(self, owner: nn.Module, outlines: dict[str, Outline], call: Call) -> None:
-        if call.objection:
-            raise Unsuitable(call.objection)
-        for path in outlines:
-            member = owner.get_submodule(path)
-            if member in self._stateful:
-                raise Unsuitable(f"keeps state between calls, in {self._stateful[member]}")
-            if has_foreign_forward(member) or (path and (member._forward_hooks or member._forward_pre_hooks)):
-                raise Unsuitable("has a hook, or a forward() that was replaced")
+    def _weigh(self, region: Region) -> None:
+        costs, places = self._costs, region.places
+        region.labels = [label for place in places for label in self._labels.of(place)]
+        region.share = sum(map(costs.eager_ms, places)) / self._total_ms
+        if not region.reason:
+            baseline = costs.compiled_ms if self._against_compile else costs.eager_ms
+            region.recoverable_ms = max(0, sum(map(baseline, places)) - sum(map(costs.floor_ms, places)))
 
-    def _precision(self, traced: Traced, call: Call) -> Precision:
-        values: list[Any] = [*layouts_in(call.takes), *traced.weights.values()]
-        types = {value.dtype for value in values if value.dtype.is_floating_point}
-        if types <= {torch.float32}:
-            return self._subject.fp32_settings.precision
-        for name, half in HALF_TYPES.items():
-            if types == {half}:
-                return name  # type: ignore[return-value]
-        raise Unsuitable(f"works in {' and '.join(sorted(map(str, types)))}, and not in one of fp32, fp16 and bf16")
-
-    def _effects_of_a_call(self, modules: list[nn.Module]) -> tuple[dict[nn.Module, str], set[int]]:
-        """The modules that keep something in an attribute, with its name, and the ids of the buffers that change."""
-
-        def marks(module: nn.Module) -> dict[str, tuple[Any, int]]:
-            held = vars(module) | module._buffers
-            return {name: (value, len(value) if isinstance(value, list | dict) else 0) for name, value in held.items()}
-
-        before = {module: marks(module) for module in modules}
-        values = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
-        self._subject.caller(self._model)()
-        stateful = {
-            module: name
-            for module, old in before.items()
-            for name, (value, size) in marks(module).items()
-            if name not in old or old[name][0] is not value or old[name][1] != size
-        }
-        return stateful, {id(now) for now, then in values if not torch.allclose(now, then, 0, 0, equal_nan=True)}
+    def _print(self, region: Region) -> None:
+        """The problem is run once on the real values, so that a fault in printing can't send a search astray."""
+        place = region.places[0]
+        inputs, outputs = _real_values(place)
+        printed = print_problem(place, region.samples, self._fp32, inputs)
+        try:
+            results = tensors_in(_module_of(printed, inputs)(*map(inputs.get, printed.inputs)))
+            for result, output in zip(results, outputs, strict=True):
+                scale = (
+                    float(output.nan_to_num(0, 0, 0).abs().max())
+                    if output.is_floating_point() and output.numel()
+                    else 0
+                )
+                torch.testing.assert_close(result, output, rtol=0, atol=0.02 * scale, equal_nan=True)
+        except Exception as error:
+            region.reason = f"the problem that was printed for it does not compute the same: {first_line(error)}"
+        else:
+            region.problem, region.precision = Problem(name=printed.name, text=printed.text), printed.precision
 
 
-def _is_small(module: nn.Module) -> bool:
-    """A module that repeats a block is split, so that the block is searched once."""
-    inner = list(module.modules())[1:]
-    blocks = Counter(type(block) for block in inner if not is_leaf(block) and not isinstance(block, nn.Sequential))
-    return sum(map(is_heavy, module.modules())) <= _MOST_HEAVY_LAYERS and max(blocks.values(), default=0) < 2
+def rank(regions: list[Region]) -> list[Region]:
+    return sorted(regions, key=lambda r: (r.problem is None, not r.stored, -r.recoverable_ms, -r.share))
 
 
-def _snake(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", name).lower().strip("_")
+def _real_values(place: Place) -> tuple[Values, list[torch.Tensor]]:
+    """The place's inputs and weights, and its outputs, in its graph's first call."""
+    flow, inside, outputs = place.flow, set(place.nodes), place.outputs
+    sources, values, results = set(place.sources), Values(), Values()
+
+    def note(node: fx.Node, run: Callable[[], Any], alive: dict[fx.Node, Any]) -> Any:
+        if node not in inside:
+            return run()
+        for operand, source in _resolved(flow, node):
+            if source in sources and source not in values:
+                values[source] = alive[operand] if flow.is_weight(source) else clone_with_strides(alive[operand])
+        results[node] = result = run()
+        if node is place.nodes[-1]:  # later nodes may overwrite them
+            results.update({output: results[output].clone() for output in outputs})
+        return result
+
+    flow.graph.replay(flow.graph.calls[0], note)
+    return values, [results[output] for output in outputs]
+
+
+def _resolved(flow: Flow, node: fx.Node) -> Iterator[tuple[fx.Node, fx.Node]]:
+    return ((operand, flow.resolve(operand)) for operand in node.all_input_nodes)
+
+
+def _module_of(printed: Printed, values: Values) -> torch.nn.Module:
+    """The printed problem's model, with the real weights."""
+    names: dict[str, Any] = {"__name__": __name__}
+    exec(compile(printed.text, f"{printed.name}.py", "exec", dont_inherit=True), names)
+    with torch.device("meta"):
+        module = names["Model"](*names["get_init_inputs"]())
+    module.load_state_dict({path: values[node].detach() for path, node in printed.weights.items()}, False, assign=True)
+    return module.eval()

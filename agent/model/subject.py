@@ -1,65 +1,95 @@
-"""The model and its example call. All trials run on copies, so the user's own is never changed."""
+"""The model and its example calls. All trials run on copies, so the user's own model and inputs never change."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
-from functools import partial
-from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from agent.export.runtime.swaps import allows_tf32
+from agent.graph.observation import autocast_type, clone_with_strides
+from agent.graph.regions_capture import temporary_compilation
+from agent.model.state import Change, Function, Snapshot, duplicate, tensors_in, walk
 from evaluator import Settings, UsageError
 from evaluator.settings import Precision
 
-Change = Callable[[torch.Tensor], torch.Tensor]
-_MAY_HOLD_MODULES = (nn.Module, list, tuple, dict, set, MethodType, partial)
+Example = tuple[tuple[Any, ...], dict[str, Any]]
+Model = Callable[..., Any]
 
 
 class Subject:
-    def __init__(self, model: nn.Module, example_inputs: Any, keyword_inputs: Mapping[str, Any] | None) -> None:
-        if not isinstance(model, nn.Module):
-            raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-        if isinstance(model, torch.jit.ScriptModule) or hasattr(model, "_orig_mod") or model._compiled_call_impl:
-            raise UsageError("The model is compiled already. Give the module itself, and compile the result.")
-        if any(map(nn.parameter.is_lazy, model.parameters())):
+    """What `optimize` was given, checked. `examples` begin with the one that is timed."""
+
+    def __init__(
+        self,
+        model: Model,
+        example_inputs: Any,
+        keyword_inputs: Mapping[str, Any] | None = None,
+        extra_examples: Sequence[Any] = (),
+    ) -> None:
+        self.model = _as_module(model)
+        self.name = type(model).__name__ if model is self.model else getattr(model, "__name__", "function").strip("<>")
+        if not isinstance(extra_examples, list | tuple):
+            raise UsageError("extra_examples must be a list, each of whose items is like example_inputs.")
+        self.examples = [_example(each, keyword_inputs or {}) for each in (example_inputs, *extra_examples)]
+        for number, example in enumerate(self.examples):
+            if not tensors_in(example):
+                raise UsageError(f"{example_name(number)} holds no tensor. Give forward()'s arguments, as in `(x,)`.")
+        held = tensors_in(self.model)
+        if any(map(nn.parameter.is_lazy, held)):
             raise UsageError("The model has lazy layers that have no weights yet. Call it once first.")
-        self.model, self.kwargs = model, dict(keyword_inputs or {})
-        if isinstance(example_inputs, Mapping):
-            self.args, self.kwargs = (), {**example_inputs, **self.kwargs}
-        else:
-            self.args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
-        tensors = [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
-        if not tensors:
-            raise UsageError("example_inputs holds no tensor. Give forward()'s arguments, as in `(x,)`.")
-        self.device = _one_device([*tensors, *model.parameters()])
-        if torch.is_autocast_enabled(self.device.type):
-            raise UsageError("Kernels are not verified under autocast. Cast the model and its inputs instead.")
-        self.tf32 = {operator: allows_tf32(operator, self.device) for operator in ("conv", "matmul")}
+        self._parameters = [tensor for tensor in held if isinstance(tensor, nn.Parameter)]
+        self.device = _one_device([*tensors_in(self.examples[0]), *self._parameters])
+        self.autocast = autocast_type(self.device)
+        self._private: dict[int, nn.Parameter] = {}
+
+    @property
+    def is_training(self) -> bool:
+        return any(value.training for value in walk(self.model) if isinstance(value, nn.Module))
 
     @property
     def fp32_settings(self) -> Settings:
         """The precision that this process's TF32 flags allow, or else the next stricter one."""
-        usual = self.tf32["conv"] == (self.device.type == "cuda")
-        precision: Precision = "tf32" if all(self.tf32.values()) else "default" if usual else "fp32"
+        backends: Any = torch.backends
+        on_gpu = self.device.type == "cuda"
+        flags = (
+            (backends.cudnn.conv, backends.cuda.matmul) if on_gpu else (backends.mkldnn.conv, backends.mkldnn.matmul)
+        )
+        convolutions, matmuls = (flag.fp32_precision in ("tf32", "bf16") for flag in flags)
+        precision: Precision = "tf32" if convolutions and matmuls else "default" if convolutions == on_gpu else "fp32"
         return Settings(device=str(self.device), precision=precision)
 
     def view(self) -> nn.Module:
-        """A copy that shares all of the model's tensors."""
-        return _copy(self.model, None, None)
+        """A copy of the structure that shares all of the model's tensors."""
+        return duplicate(self.model, lambda tensor: tensor)
 
     def copy(self, change: Change | None = None) -> nn.Module:
-        """One with buffers of its own, which a call may update."""
-        return _copy(self.model, change, lambda tensor: (change(tensor) if change else tensor).clone())
+        """One for trials. They share one spare set of parameters, since a forward() may write even to those."""
 
-    def caller(self, model: Callable[..., Any], change: Change = torch.detach) -> Callable[[], Any]:
-        """On inputs of its own, which a call may overwrite."""
-        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: _clone(change(tensor)), (self.args, self.kwargs))
-        return partial(model, *args, **kwargs)
+        def own(tensor: torch.Tensor) -> torch.Tensor:
+            if not isinstance(tensor, nn.Parameter):
+                return clone_with_strides(change(tensor) if change else tensor)
+            if type(tensor) is not nn.Parameter:  # such as a quantised one, which is more than its data
+                return tensor
+            if change:
+                return nn.Parameter(change(self._spare(tensor).detach()), requires_grad=False)
+            return self._spare(tensor)
+
+        try:
+            return duplicate(self.model, own)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise UsageError(f"The model can't be copied, and trials run on copies: {error}") from error
+
+    def caller(self, model: nn.Module, example: int = 0, change: Change = torch.detach) -> "Caller":
+        inputs = duplicate(self.examples[example], lambda tensor: clone_with_strides(change(tensor)))
+        # A function's closure can't be copied, so there the user's parameters are used, and the spares restore them.
+        pairs = [(own, self._spare(own)) for own in self._parameters if type(own) is nn.Parameter]
+        pristine = {id(used): kept for pair in pairs for used, kept in (pair, pair[::-1])}
+        return Caller(self, model, inputs, Snapshot((model, inputs), pristine))
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -67,24 +97,84 @@ class Subject:
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
-        """No gradients, and no effect on the caller's random numbers."""
-        gpus = [self.device] * (self.device.type == "cuda")
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=gpus):
-            yield
+        """No gradients, autocast only around the model, and no effect on the caller's random numbers or compiler."""
+        gpus = [self.device] if self.device.type == "cuda" else []
+        states = random.getstate(), np.random.get_state()
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch.autocast(self.device.type, enabled=False),
+                torch.random.fork_rng(devices=gpus),
+                torch.cuda.device(self.device if gpus else -1),
+                temporary_compilation(),
+            ):
+                yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            self._private.clear()
 
     def seed(self) -> None:
         on_gpu = self.device.type == "cuda"
         (torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator).manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+
+    def _spare(self, parameter: nn.Parameter) -> nn.Parameter:
+        if id(parameter) not in self._private:
+            self._private[id(parameter)] = nn.Parameter(clone_with_strides(parameter), parameter.requires_grad)
+        return self._private[id(parameter)]
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif is_dataclass(value):
-        value = [getattr(value, field.name) for field in fields(value)]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, tuple | list) else []
+class Caller:
+    """Calls a copy of the model on inputs of its own. A call may advance a cache, and `reset` takes that back."""
+
+    def __init__(self, subject: Subject, model: nn.Module, example: Example, snapshot: Snapshot) -> None:
+        self.model, self.example = model, example
+        self._subject, self._snapshot = subject, snapshot
+
+    def __call__(self, function: Model | None = None) -> Any:
+        """`function` stands in for the model, as its compiled form does."""
+        (args, kwargs), subject = self.example, self._subject
+        function = self.model if function is None else function
+        if subject.autocast is None:
+            return function(*args, **kwargs)
+        with torch.autocast(subject.device.type, subject.autocast):
+            return function(*args, **kwargs)
+
+    def reset(self) -> bool:
+        """Returns whether the calls had changed anything."""
+        return self._snapshot.restore()
+
+    def once(self, function: Model | None = None) -> None:
+        try:
+            self(function)
+        finally:
+            self.reset()
+
+
+def example_name(number: int) -> str:
+    return f"extra_examples[{number - 1}]" if number else "example_inputs"
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
+def _as_module(model: Model) -> nn.Module:
+    if not callable(model) or isinstance(model, type):
+        raise UsageError(f"The model must be a torch.nn.Module or a function, not a {type(model).__name__}.")
+    is_compiled = hasattr(model, "_torchdynamo_orig_callable") or hasattr(model, "_orig_mod")
+    if is_compiled or isinstance(model, torch.jit.ScriptModule) or getattr(model, "_compiled_call_impl", None):
+        raise UsageError("The model is compiled already. Give the module itself, and compile the result.")
+    return model if isinstance(model, nn.Module) else Function(model)
+
+
+def _example(inputs: Any, keywords: Mapping[str, Any]) -> Example:
+    if isinstance(inputs, Mapping):
+        return (), {**inputs, **keywords}
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(keywords)
 
 
 def _one_device(tensors: list[torch.Tensor]) -> torch.device:
@@ -93,28 +183,3 @@ def _one_device(tensors: list[torch.Tensor]) -> torch.device:
         found = " and ".join(sorted(map(str, devices)))
         raise UsageError(f"The model and its inputs must be on one CPU or CUDA device, but are on {found}.")
     return devices.pop()
-
-
-def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    """With its strides, since the kernels are for the layout that the model is really given."""
-    if tensor.layout != torch.strided or not tensor.numel():
-        return tensor.clone()
-    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided([span], [1]).clone().as_strided(tensor.shape, tensor.stride())
-
-
-def _copy(model: nn.Module, parameter: Change | None, buffer: Change | None) -> nn.Module:
-    """Only the structure is copied. Whatever else the modules hold, such as a lock or a hook's log, is shared."""
-    known: dict[int, Any] = {}
-    for module in model.modules():
-        held = [value for value in vars(module).values() if not isinstance(value, _MAY_HOLD_MODULES)]
-        held += [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *tensors_in(vars(module))]
-        known |= {id(value): value for value in held if not isinstance(getattr(value, "__self__", None), nn.Module)}
-    if parameter:
-        known |= {id(old): nn.Parameter(parameter(old.detach()), requires_grad=False) for old in model.parameters()}
-    if buffer:
-        known |= {id(old): buffer(old) for old in model.buffers()}
-    try:
-        return copy.deepcopy(model, known)
-    except Exception as error:
-        raise UsageError(f"The model can't be copied, and trials run on copies: {error}") from error

@@ -1,5 +1,6 @@
 """When to stop."""
 
+import copy
 import time
 
 from agent.options import Options
@@ -24,6 +25,13 @@ class Budget:
     @property
     def out_of_time(self) -> bool:
         return self._options.max_minutes is not None and self.seconds >= 60 * self._options.max_minutes
+
+    def portion(self, share: float) -> "Budget":
+        """The same budget, with only this share of the time that is left."""
+        twin = copy.copy(self)
+        if self._options.max_minutes is not None and share < 1:
+            twin._start -= (1 - share) * max(0, 60 * self._options.max_minutes - self.seconds)
+        return twin
 
     def charge(self, run: Run) -> None:
         """Count what the run has spent and will spend, once however often it is charged."""

@@ -10,6 +10,7 @@ from agent.store import bundled
 from agent.store.files import slug
 from agent.store.layout import RECORD, solution_folders
 from evaluator import FusewrightError, Problem, ProblemError, UsageError
+from evaluator.source.neighbours import without_helpers
 from evaluator.text import suggestion
 
 _MAY_BE_DECLARED = {"precision", "mode"}
@@ -58,7 +59,7 @@ def find(name: str, workspace: Path = Path()) -> list[Path]:
             raise UsageError(f"There is no file or folder {name}.")
         raise UsageError(f"Unknown problem '{name}'.{suggestion(name, named)} `fusewright problems` lists them.")
     files = [file for file in path.glob("*.[pP][yY]") if not file.name.startswith(("_", "."))]
-    if not files:
+    if not (files := without_helpers(files)):
         raise UsageError(f"The folder {name} has no problem files (*.py).")
     return sorted(
         files, key=lambda file: [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", file.name)]
