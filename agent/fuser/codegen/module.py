@@ -80,7 +80,8 @@ def _printer(kernel: Any, cpp: bool) -> Any:
 def _functions(kernels: list[Kernel], cpp: bool) -> tuple[dict[Kernel, str], dict[str, str]]:
     """Each kernel's function, and each function's source. Equal kernels, as in a stack of layers, share the first's."""
     first: dict[tuple[Any, ...], str] = {}
-    functions, sources = {}, {}
+    functions: dict[Kernel, str] = {}
+    sources: dict[str, str] = {}
     for kernel in kernels:
         source = _printer(kernel, cpp).source()
         places = {name: f"<{place}>" for place, name in enumerate([kernel.name, *_names(kernel.buffers)])}
