@@ -14,7 +14,7 @@ from evaluator.judge.trials import Trial, Trials, new_seed
 from evaluator.numerics.comparison import Spread, errors
 from evaluator.numerics.layout import tensors_of
 from evaluator.numerics.local_scale import LocalScale
-from evaluator.numerics.tensors import at_least_fp32, pieces, sample
+from evaluator.numerics.tensors import at_least_fp32, pieces, put, sample, take
 from evaluator.numerics.tolerance import Scale, Tolerance
 from evaluator.verdict import TrialResult
 
@@ -72,7 +72,7 @@ class StrictChecks:
             return
         # Anything that arrived after the samples were taken does not count.
         for result, taken, positions in zip(self._stage.results, call.samples, call.positions, strict=True):
-            result.put_(positions, taken)
+            put(result, positions, taken)
         if expected := self.trials.expect(trial, keep=False):
             try:
                 self._compare(trial, expected)
@@ -188,7 +188,7 @@ class StrictChecks:
             candidate.write(weights)
             theirs = candidate.call(inputs, 0, positions).samples
             ours = [
-                tensor.take(chosen)
+                take(tensor, chosen)
                 for tensor, chosen in zip(self._reference.run(inputs, weights, 0), positions, strict=True)
             ]
             return [torch.cat([part.real.double().nan_to_num(0, 0, 0) for part in side]) for side in (ours, theirs)]

@@ -23,7 +23,7 @@ from evaluator.judge.operators import Operators, WithoutTieOrder
 from evaluator.limits import MIB
 from evaluator.numerics.arithmetic import Float64, Tf32, widen
 from evaluator.numerics.layout import aliases, is_plain, map_keeping_layout, shares_storage, tensors_of
-from evaluator.numerics.tensors import dense_info, flatten, info
+from evaluator.numerics.tensors import at_least_fp32, dense_info, flatten, info
 from evaluator.problem import Problem
 from evaluator.runner.loading import blame_problem, load_problem
 from evaluator.runner.messages import describe_weights, named_weights, tensor_attributes
@@ -212,5 +212,5 @@ def roughly_equal(first: torch.Tensor, second: torch.Tensor, tolerance: float = 
         return False
     if torch.equal(first, second):
         return True
-    first, second = (widen(tensor).nan_to_num(0, 0, 0) * 1.0 for tensor in (first, second))
+    first, second = (widen(at_least_fp32(tensor)).nan_to_num(0, 0, 0) * 1.0 for tensor in (first, second))
     return bool((first - second).norm() <= tolerance * first.norm())

@@ -16,7 +16,7 @@ from evaluator.errors import Failure
 from evaluator.judge.reference import CONSTRUCTION_SEED, Inputs, Reference, Weights
 from evaluator.judge.weights import pair
 from evaluator.numerics.layout import distinct, shares_storage, tensors_of
-from evaluator.numerics.tensors import dense_info, info
+from evaluator.numerics.tensors import dense_info, info, take
 from evaluator.process.worker import Worker
 from evaluator.runner.messages import Contract, WeightInfo
 
@@ -142,7 +142,7 @@ class RunnerHandle:
         with self._running():
             start = time.perf_counter()
             answer = self.worker.call("call", inputs=slots, seed=seed, **options)
-        samples = [result.take(chosen) for result, chosen in zip(stage.results, positions or [], strict=False)]
+        samples = [take(result, chosen) for result, chosen in zip(stage.results, positions or [], strict=False)]
         stage.device.synchronize()
         round_trip = (time.perf_counter() - start) * 1e3
         return Call(_parse(Report, answer), round_trip, positions or [], samples)

@@ -21,7 +21,7 @@ _DIRECTIONS = 3
 
 
 class SecondLook:
-    """At one result of one trial. It costs a dozen calls of the reference at most, and only after a miss."""
+    """At one result of one trial. It costs twenty calls of the reference at most, and only after a miss."""
 
     def __init__(self, reference: Reference, trials: Trials, trial: Trial, index: int) -> None:
         self._reference, self._trials, self._trial, self._index = reference, trials, trial, index
@@ -36,8 +36,14 @@ class SecondLook:
         allowed = max(1, _MOST_FRAGILE * got.numel()) if got.numel() > 1 else 0
         if int(wanted.beyond(got, wanted.limit.largest, math.inf).count_nonzero()) > allowed:
             return wanted, found
-        jumps, movement = self._nudge_inputs(wanted.limit.largest)
-        if is_discrete(got) or self._trial.is_extreme or int(jumps.count_nonzero()) <= allowed:
+        half, floor = self._reference.operators.computes_in_half, self._trials.floor
+        jumps, movement = self._nudge_inputs(2.0**-6 if half else 8 * floor, wanted.limit.largest)
+        trusted = is_discrete(got) or self._trial.is_extreme or int(jumps.count_nonzero()) <= allowed
+        if not trusted and not half:
+            # Behind a quantiser, a whole row jumps if any of its inputs tips. A finer step tips only the nearest ones.
+            jumps, _ = self._nudge_inputs(floor / 32, wanted.limit.largest)
+            trusted = int(jumps.count_nonzero()) <= allowed
+        if trusted:
             wanted = wanted.ignoring(jumps)
         # A value that is small because large terms cancel is only as exact as those terms are.
         explained = wanted.ignoring(distance(got, wanted.truth) <= movement.mul_(2))
@@ -58,10 +64,9 @@ class SecondLook:
         wider = Tolerance.of(wanted.truth, wanted.ignored, wanted.scale, yardstick, 0)
         return replace(wanted, limit=wanted.limit | wider.limit, local_limit=wanted.local_limit | wider.local_limit)
 
-    def _nudge_inputs(self, limit: float) -> tuple[torch.Tensor, torch.Tensor]:
+    def _nudge_inputs(self, step: float, limit: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Which values jump, as at a tie or a threshold, and how far each moves. Steps both ways cancel a slope."""
         trials, trial = self._trials, self._trial
-        step = 2.0**-6 if self._reference.operators.computes_in_half else 8 * trials.floor
         inputs = trials.inputs(trial)
 
         def run(by: float, seed: int) -> torch.Tensor:

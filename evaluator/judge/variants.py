@@ -179,5 +179,5 @@ def _is_symmetric(tensor: torch.Tensor) -> bool:
 
 def _sums_to_one(tensor: torch.Tensor, dim: int) -> bool:
     rows = tensor[tuple(slice(None) if axis == dim else slice(4) for axis in range(tensor.ndim))].float()
-    tolerance = max(1e-4, 2 * torch.finfo(tensor.dtype).eps)
+    tolerance = max(1e-4, 2 * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.5
     return tensor.shape[dim] > 1 and bool(((rows.sum(dim) - 1).abs() < tolerance).all() & (rows >= 0).all())

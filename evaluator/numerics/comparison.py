@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from evaluator.numerics.tensors import pieces
+from evaluator.numerics.tensors import at_least_fp32, pieces
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ def distance(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     """0 where both hold the same infinity or a NaN. Infinite where only one does, or where integers differ."""
     if is_discrete(truth):
         return torch.where(got == truth, 0.0, math.inf)
-    difference = (got.to(truth.dtype) - truth).abs()
+    truth = at_least_fp32(truth)
+    got = got.to(truth.dtype)
+    difference = (got - truth).abs()
     if bool(difference.isfinite().all()):
         return difference
     same = (got == truth) | (got.isnan() & truth.isnan())
@@ -61,15 +63,15 @@ def distance(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
 
 
 def spread(values: torch.Tensor) -> Spread:
-    if values.is_floating_point() and values.itemsize == 1:  # few operators take fp8
-        values = values.bfloat16()
-    return sum((_spread(piece.abs()) for (piece,) in pieces(values)), Spread())
+    return sum((spread_of_magnitudes(at_least_fp32(piece).abs()) for (piece,) in pieces(values)), Spread())
 
 
 def errors(got: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None = None) -> Spread:
     if ignored is None:
-        return sum((_spread(distance(a, b)) for a, b in pieces(got, truth)), Spread())
-    return sum((_spread(distance(a, b).masked_fill_(skip, 0)) for a, b, skip in pieces(got, truth, ignored)), Spread())
+        distances = (distance(a, b) for a, b in pieces(got, truth))
+    else:
+        distances = (distance(a, b).masked_fill_(skip, 0) for a, b, skip in pieces(got, truth, ignored))
+    return sum(map(spread_of_magnitudes, distances), Spread())
 
 
 def further_than(got: torch.Tensor, truth: torch.Tensor, limit: float) -> torch.Tensor:
@@ -79,7 +81,7 @@ def further_than(got: torch.Tensor, truth: torch.Tensor, limit: float) -> torch.
     return far
 
 
-def _spread(magnitudes: torch.Tensor) -> Spread:
+def spread_of_magnitudes(magnitudes: torch.Tensor) -> Spread:
     if not magnitudes.numel():
         return Spread()
     largest, non_finite = float(magnitudes.max()), 0

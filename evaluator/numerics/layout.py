@@ -1,7 +1,7 @@
 """Where tensors lie in memory: slices with gaps, expanded tensors, and tensors that share a storage."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -70,17 +70,19 @@ def map_keeping_layout(function: Callable[[torch.Tensor], torch.Tensor], nest: A
 
 
 def aliases(
-    outputs: Sequence[torch.Tensor], earlier: Iterable[torch.Tensor], inputs: Any, weights: Mapping[str, torch.Tensor]
+    outputs: Sequence[torch.Tensor], earlier: Sequence[torch.Tensor], inputs: Any, weights: Mapping[str, torch.Tensor]
 ) -> list[tuple[int, str]]:
     """Each output's index with each thing that writing to it would change. `earlier` is the last call's outputs."""
-    others = [(f"input {index}", tensor) for index, tensor in enumerate(tensors_of(inputs))]
-    others += [("a parameter or buffer", weight) for weight in weights.values()]
-    others += [("an earlier call's output", tensor) for tensor in earlier]
+    lasting = [(f"input {index}", tensor) for index, tensor in enumerate(tensors_of(inputs))]
+    lasting += [("a parameter or buffer", weight) for weight in weights.values()]
     found = []
     for index, output in enumerate(outputs):
-        found += [(index, name) for name, other in others if overlap(output, other)]
-        others.append((f"output {index}", output))
-    return list(dict.fromkeys(found))
+        names = [name for name, other in lasting if overlap(output, other)]
+        if names or any(overlap(output, other) for other in earlier):  # views of what lasts alias across calls too
+            names.append("an earlier call's output")
+        names += [f"output {before}" for before in range(index) if overlap(output, outputs[before])]
+        found += [(index, name) for name in dict.fromkeys(names)]
+    return found
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -43,13 +43,18 @@ class LocalScale:
         """The median where it is largest."""
         return self.median * math.prod(float(factor.max()) for factor in self.factors)
 
-    def at(self, index: tuple[slice, ...]) -> torch.Tensor | float:
+    @property
+    def even(self) -> float:
+        """The size wherever no slice stands out."""
+        return max(_LEAST, _MEDIANS * self.median)
+
+    def at(self, index: tuple[slice, ...]) -> torch.Tensor:
         """For `values[index]`, in a shape that broadcasts to it."""
-        size: torch.Tensor | float = max(_LEAST, _MEDIANS * self.median)
+        size = torch.tensor(self.even, dtype=torch.float64)
         for factor in self.factors:
             own = tuple(part if length > 1 else slice(None) for part, length in zip(index, factor.shape, strict=False))
-            size = (size * factor[own]).clamp_(min=_LEAST)
-        return size
+            size = size * factor[own]
+        return size.clamp_(min=_LEAST)
 
 
 class _Sampler:

@@ -56,6 +56,19 @@ def blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
             yield slice(start, min(start + step, shape[0])), *rest
 
 
+def take(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """The values at flat positions, for fp8 too."""
+    return _as_bytes(tensor).take(positions).view(tensor.dtype)
+
+
+def put(tensor: torch.Tensor, positions: torch.Tensor, values: torch.Tensor) -> None:
+    _as_bytes(tensor).put_(positions, _as_bytes(values))
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def sample(tensor: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
     """Flat positions to look at: all of them, or `count` random ones."""
     if tensor.numel() <= count:

@@ -14,7 +14,16 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from evaluator.facts import Cost
-from evaluator.numerics.comparison import Size, Spread, distance, further_than, is_discrete, locate, spread
+from evaluator.numerics.comparison import (
+    Size,
+    Spread,
+    distance,
+    further_than,
+    is_discrete,
+    locate,
+    spread,
+    spread_of_magnitudes,
+)
 from evaluator.numerics.local_scale import LocalScale
 from evaluator.numerics.tensors import at_least_fp32, blocks
 from evaluator.settings import Settings
@@ -83,13 +92,18 @@ class Scale:
         self, got: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None = None, first_row: int = 0
     ) -> Errors:
         """`got` may be a slice of the result, from `first_row` on. `truth` and `ignored` are whole."""
-        found = (Errors(spread(a), spread(b)) for _, a, b in self.distances(got, truth, ignored, first_row))
+        found = (
+            Errors(spread_of_magnitudes(a), spread_of_magnitudes(b))
+            for _, a, b in self.distances(got, truth, ignored, first_row)
+        )
         return sum(found, Errors())
 
     def distances(
         self, got: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None = None, first_row: int = 0
     ) -> Iterator[tuple[tuple[slice, ...], torch.Tensor, torch.Tensor]]:
         """Block by block: its index, its errors, and those as shares of the local scale."""
+        even = max((scale.even for scale in self.local if not scale.factors), default=0)
+        uneven = [scale for scale in self.local if scale.factors]
         for part in blocks(got.shape):
             index = part
             if first_row:
@@ -102,9 +116,10 @@ class Scale:
                 yield index, apart, apart
                 continue
             size = exact.abs().nan_to_num_(0, 0)
-            for scale in self.local:
-                usual = torch.as_tensor(scale.at(index), dtype=torch.float64).clamp(max=torch.finfo(size.dtype).max)
-                size = size.maximum(usual.to(size))
+            most = torch.finfo(size.dtype).max
+            size.clamp_(min=min(even, most))
+            for scale in uneven:
+                size.clamp_(min=scale.at(index).clamp(max=most).to(size.dtype))
             yield index, apart, apart / size
 
 

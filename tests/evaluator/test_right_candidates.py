@@ -68,7 +68,9 @@ AUTOCAST = Task(
     SAME_SHAPES.layers,
     precision="native",
 )
-FP8 = Task("return x.float() * y", "torch.randn(8, 64).to(torch.float8_e4m3fn), torch.randn(64)", arguments="x, y")
+FLATTEN = Task("return x.view(-1)", "torch.randn(8, 8)")
+INTEGER_MASK = Task("return x * m", "torch.randn(8, 8), torch.randint(2, (8, 8))", arguments="x, m")
+FP8 = Task("return (x.float() * y).to(x.dtype)", "torch.randn(8, 64).to(torch.float8_e4m3fn), torch.randn(64)", arguments="x, y")
 
 CUT = "cut = lambda t: (t.view(torch.int32) & -8192).view(torch.float32)"
 WATCHED = """
@@ -143,7 +145,9 @@ CASES = {
     "a few values that a cast rounds the other way": (QUANTISED, "return self.linear((x * 0.333333).half().float())", {}),
     "a cast to the working type left out": (UPCAST, "return (x.float() * 1.1 * self.w.float()).bfloat16()", {}),
     "fp32 under autocast": (AUTOCAST, "return x + self.b(self.a(x).relu())", {}),
-    "inputs in fp8": (FP8, None, {}),
+    "a view of an input, as in the reference": (FLATTEN, None, {}),
+    "a mask of integers": (INTEGER_MASK, "return torch.where(m > 0, x, 0)", {}),
+    "an input and an output in fp8": (FP8, None, {}),
     "a weight that must be positive": (POSITIVE_WEIGHT, "return x * self.w.abs() ** 0.5", {}),
 }  # fmt: skip
 
