@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import PlainSerializer, PlainValidator
 
 _SCHEME = "file://"
 
@@ -17,14 +17,12 @@ def _to_json(path: str | Path) -> str:
         return Path(path).absolute().as_uri()
 
 
-def _from_json(value: Any) -> Any:
-    is_uri = isinstance(value, str) and value.startswith(_SCHEME)
-    return os.fsdecode(unquote_to_bytes(value.removeprefix(_SCHEME))) if is_uri else value
+def _from_json(value: Any) -> str:
+    if not isinstance(value, str | Path):
+        raise ValueError("it must be a path")
+    text = str(value)
+    return os.fsdecode(unquote_to_bytes(text.removeprefix(_SCHEME))) if text.startswith(_SCHEME) else text
 
 
-StoredPathText = Annotated[str, BeforeValidator(_from_json), PlainSerializer(_to_json)]
-StoredPath = Annotated[
-    Path,
-    BeforeValidator(lambda value: Path(_from_json(value)) if isinstance(value, str) else value),
-    PlainSerializer(_to_json),
-]
+StoredPathText = Annotated[str, PlainValidator(_from_json), PlainSerializer(_to_json)]
+StoredPath = Annotated[Path, PlainValidator(lambda value: Path(_from_json(value))), PlainSerializer(_to_json)]
