@@ -16,6 +16,7 @@ from agent.model.finding import Finder, Region, rank
 from agent.model.progress import Progress
 from agent.model.results import Optimized, PartResult
 from agent.model.searching import RegionSearch
+from agent.model.sharing import sharing_weights
 from agent.model.state import tensors_in
 from agent.model.subject import Subject
 from agent.options import Options
@@ -83,7 +84,8 @@ class _Optimization:
         self._save(times, search.finished)
         parts = sorted(map(self._part, self._regions), key=lambda part: -part.share)
         kernels = chooser.kernels(chooser.when_compiled)
-        return Optimized(subject.view(), parts, times, self._record.device, chooser.notes, kernels, self._record)
+        model = sharing_weights(subject.model)
+        return Optimized(model, parts, times, self._record.device, chooser.notes, kernels, self._record)
 
     def _find(self, finder: Finder, most_parts: int) -> list[Region]:
         """The regions to search. Those with a stored kernel do not count towards the limit."""

@@ -61,10 +61,6 @@ class Subject:
         precision: Precision = "tf32" if convolutions and matmuls else "default" if convolutions == on_gpu else "fp32"
         return Settings(device=str(self.device), precision=precision)
 
-    def view(self) -> nn.Module:
-        """A copy of the structure that shares all of the model's tensors."""
-        return duplicate(self.model, lambda tensor: tensor)
-
     def copy(self, change: Change | None = None) -> nn.Module:
         """One for trials. They share one spare set of parameters, since a forward() may write even to those."""
 

@@ -1,6 +1,8 @@
 """How the whole model is copied, checked and timed."""
 
+import copy
 import logging
+import pickle
 import random
 import threading
 import time
@@ -13,6 +15,7 @@ from torch import nn
 
 from agent.model.checking import Truth
 from agent.model.progress import Progress
+from agent.model.sharing import sharing_weights
 from agent.model.subject import Subject
 from agent.model.timings import Variant, is_faster, time_variants
 
@@ -65,6 +68,20 @@ def test_every_trial_starts_from_the_callers_state_and_leaves_it_alone(as_functi
     assert (cache.length, cache.rows, model.state.calls, float(model.total), model.log) == (0, [], 0, 0, [])
     assert torch.equal(x, X)
     assert torch.equal(model.linear.bias, bias)
+
+
+def test_converting_the_result_leaves_the_original_alone_and_converting_the_original_takes_both():
+    def types(module):
+        return {tensor.dtype for tensor in module.state_dict().values() if tensor.is_floating_point()}
+
+    model = nn.Sequential(Block(4), Block(4)).eval()
+    model[1].conv.weight = model[0].conv.weight
+    converted, following = sharing_weights(model).double(), sharing_weights(model).cpu().float()
+    assert (types(model), types(converted)) == ({torch.float32}, {torch.float64})
+    assert converted[1].conv.weight is converted[0].conv.weight
+    assert following[0].conv.weight is model[0].conv.weight
+    assert types(pickle.loads(pickle.dumps(following)).half()) == types(copy.deepcopy(following).half()) == {torch.half}
+    assert types(model.bfloat16()) == types(following) == {torch.bfloat16}
 
 
 def noisy(milliseconds, noise, seed):

@@ -109,9 +109,6 @@ def test_a_model_with_blocks_and_chains(tmp_path, any_kernel_wins, device):
         result.model(x).sum().backward()
     assert model.stem.weight.grad is not None
 
-    result.model.double()
-    assert {tensor.dtype for tensor in model.state_dict().values() if tensor.is_floating_point()} == {torch.float32}
-
 
 @pytest.mark.slow
 def test_a_kernel_submitted_for_an_encoders_region_serves_padded_and_unpadded_batches(tmp_path, evaluator, any_kernel_wins):  # fmt: skip
