@@ -18,9 +18,9 @@ from evaluator.source.axes import as_overrides, axes_of
 
 
 def definitions_in(folders: list[Path]) -> Iterator[tuple[Definition, list[Workload]]]:
-    """Each name once, with its workloads where the folders have them."""
-    seen = set()
+    """Each name once in a folder, with its workloads where the folder has them."""
     for folder in folders:
+        seen = set()
         for path in sorted([*folder.glob("**/definitions/**/*.json"), *folder.glob("**/definition.json")]):
             if (definition := read_definition(path)).name not in seen:
                 seen.add(definition.name)

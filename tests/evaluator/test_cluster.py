@@ -19,6 +19,7 @@ needs_ray = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="
 
 
 @needs_ray
+@pytest.mark.slow
 def test_a_real_cluster(tmp_path):
     ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     if not (ip and shutil.which("unshare")):
@@ -53,7 +54,7 @@ def test_a_missing_ray_is_named(monkeypatch):
 
 
 def test_the_command_imports_neither_ray_nor_torch():
-    code = "import sys, agent.venues; print({'ray', 'torch'} & set(sys.modules))"
+    code = "import sys, agent.search.venues; print({'ray', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 

@@ -1,9 +1,11 @@
 """Other systems and toolchains. Where one can't be had, the nearest real mechanism stands in for it."""
 
 import errno
+import fcntl
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from textwrap import dedent
 
@@ -14,8 +16,10 @@ from sources import GPU, Task, native
 from evaluator import Evaluator, MachineError
 from evaluator.device import machine
 from evaluator.device.architectures import Architecture
+from evaluator.device.gpu_lock import GpuLock
 from evaluator.executors.samples import KERNELS
 from evaluator.executors.self_test import SelfTest
+from evaluator.judge import tools
 from evaluator.limits import GIB
 from evaluator.process import access, host
 from evaluator.process.spawner import Spawner
@@ -81,6 +85,28 @@ def test_a_folder_on_which_landlocks_rules_have_no_effect_is_named(landlock, eva
         (tmp_path / name).mkdir()
     done = python(script, tmp_path / "build", tmp_path / "scratch", evaluator.machine("cpu").model_dump_json())
     assert f"MachineError: Landlock denies {tmp_path}/build" in done.stderr and "FUSEWRIGHT_CACHE" in done.stderr
+
+
+def test_the_gpu_lock_works_where_flock_is_a_byte_range_lock_as_on_nfs(monkeypatch):
+    """Such a lock can be shared only on a file that is open for reading."""
+    monkeypatch.setattr(fcntl, "flock", fcntl.lockf)
+    with closing(GpuLock("on-nfs")) as lock:
+        lock.claim("shared")
+        lock.claim("exclusive")
+        assert f" WRITE {os.getpid()} " in " ".join(Path("/proc/locks").read_text().split())
+
+
+def test_a_problem_may_set_the_new_tf32_flags(evaluator):
+    top = "torch.backends.cuda.matmul.fp32_precision = 'tf32'"
+    verdict = Task("return x @ x", "torch.rand(8, 8)", top=top).judge(evaluator)
+    assert verdict.verified, verdict.reason
+
+
+def test_a_memcheck_that_could_not_attach_is_not_a_pass():
+    banner = "========= COMPUTE-SANITIZER\n"
+    assert not tools.unchecked(f"{banner}========= ERROR SUMMARY: 0 errors\n")
+    assert "Device not supported" in tools.unchecked(f"{banner}========= Error: Device not supported.\n")
+    assert tools.unchecked("")
 
 
 CGROUPS = {
