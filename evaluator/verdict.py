@@ -72,6 +72,27 @@ class TuningResult(BaseModel):
     error: str = ""
 
 
+class KernelResources(BaseModel):
+    """What one compiled GPU kernel uses. For CUDA C++, shared memory that is asked for at launch is not included."""
+
+    name: str
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    shared_bytes: int
+
+
+class CompileReport(BaseModel):
+    """What compiling a candidate has shown, for one combination of its tunable constants. Nothing was run."""
+
+    architecture: str = ""  # empty for a CPU's kernel
+    values: dict[str, Any] = {}
+    error: str = ""
+    stopped: str = ""  # where the call needed a real device, so that later kernels were not compiled
+    kernels: list[KernelResources] = []
+    warnings: list[str] = []
+
+
 class Verdict(BaseModel):
     """Whether a candidate is right and, if it is, how fast it is and what that was checked on."""
 

@@ -34,6 +34,9 @@ JUDGING: Flags = {
     "ray": ("ADDRESS", "Send evaluations to this Ray cluster."),
     **WORKSPACE,
 }
+COMPILING: Flags = {
+    name: JUDGING[name] for name in ("precision", "mode", "set", "build_timeout", "require_sandbox", "workspace")
+}
 JOBS: Flags = {"jobs": ("N", "Problems worked on at a time. One for each device, unless set.")}
 AUTHOR: Flags = {"author": ("NAME", "Who wrote the candidates, for the record.")}
 PROMPTING: Flags = {

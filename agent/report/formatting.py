@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from evaluator import Verdict
+    from evaluator.verdict import CompileReport
 
 _BEYOND_ASCII = re.compile(r"[^\t\n -~]")
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile", "max-autotune": "max-autotune"}
@@ -54,6 +55,22 @@ def size_lines(verdict: "Verdict") -> list[str]:
             facts.append("memcheck passed")
         lines.append(f"{', '.join(f'{name}={value}' for name, value in size.values.items())}: {', '.join(facts)}")
     return lines
+
+
+def describe_compilation(report: "CompileReport") -> str:
+    values = ", ".join(f"{name} = {value}" for name, value in report.values.items())
+    outcome = ["does not compile" if report.error else "compiles"]
+    outcome += [f"for {report.architecture}"] if report.architecture else []
+    outcome += [f"with {values}"] if values else []
+    kernels = [
+        f"{kernel.name}: {kernel.registers} registers, {kernel.spill_bytes} bytes spilled, "
+        f"{kernel.stack_bytes} bytes of stack, {kernel.shared_bytes} bytes of shared memory"
+        for kernel in report.kernels
+    ]
+    stopped = f"Without a device, the call got no further than this:\n{report.stopped}" if report.stopped else ""
+    return "\n    ".join(
+        [" ".join(outcome), *report.error.splitlines(), *kernels, *report.warnings, *stopped.splitlines()]
+    )
 
 
 def _unfrozen(verdict: "Verdict") -> list[str]:

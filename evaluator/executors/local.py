@@ -10,10 +10,12 @@ from typing import Any
 from evaluator.device.architectures import Architecture
 from evaluator.errors import Failure, MachineError, UsageError
 from evaluator.executors.builder import Builder, Precompile
+from evaluator.executors.compile_check import CompileCheck, parse_architecture
 from evaluator.executors.redact_values import without_values
 from evaluator.executors.scheduler import Scheduler
 from evaluator.executors.self_test import SelfTest
-from evaluator.executors.sweep import fastest, sweep
+from evaluator.executors.sweep import sweep
+from evaluator.judge.tuning import fastest
 from evaluator.executors.venue import Venue
 from evaluator.facts import Description, Machine
 from evaluator.languages import needs_gpu
@@ -24,9 +26,9 @@ from evaluator.process.spawner import Spawner
 from evaluator.process.worker import Worker
 from evaluator.settings import Settings
 from evaluator.source import tunables
-from evaluator.source.static import backend_of, check_source
+from evaluator.source.static import backend_of, check_source, languages_of
 from evaluator.text import normalise
-from evaluator.verdict import TuningResult, Verdict
+from evaluator.verdict import CompileReport, TuningResult, Verdict
 
 logger = logging.getLogger("fusewright")
 
@@ -113,6 +115,20 @@ class Evaluator(Venue):
             return self._hand_over(problem, source, settings, False, _asking("counters"), lambda _: True)
         except Failure:
             return {}
+
+    def check(
+        self, problem: Problem, source: str, settings: Settings, architecture: str | None = None
+    ) -> list[CompileReport]:
+        """Compile without running anything, for this machine's GPU or else for sm_90, unless told otherwise."""
+        target = parse_architecture(architecture) if architecture else Architecture.of(self.machine().architecture)
+        source, settings = normalise(source), settings.on("cpu")
+        self._check_isolation(settings)
+        for language in languages_of(source)[:1]:
+            self.require(language.name, settings)
+        with self._progress.step(f"compiling a candidate for {problem.name}"):
+            script = self.run_job("evaluator.judge.outline:outline", problem=problem, settings=settings)
+            here = self._spawner, self._scheduler, self.machine("cpu"), settings
+            return CompileCheck(*here, target or Architecture(90), Provisions.of(problem, settings), script).run(source)
 
     def _has_tool(self, name: str, settings: Settings) -> bool:
         machine = self.machine(settings.device)

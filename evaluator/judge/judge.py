@@ -32,6 +32,7 @@ from evaluator.judge.size_range import SizeRange
 from evaluator.judge.sizes import SizeSweep, fallback_label, own_share
 from evaluator.judge.timing import Stopwatch, Timings
 from evaluator.judge.trials import Trial, Trials, new_seed
+from evaluator.judge.tuning import rough_median
 from evaluator.limits import GIB, LOG_BYTES, MESSAGE_BYTES
 from evaluator.numerics.tensors import info
 from evaluator.problem import Problem
@@ -42,7 +43,6 @@ from evaluator.runner.messages import WeightInfo
 from evaluator.settings import Settings
 from evaluator.verdict import KernelTime, Verdict
 
-_ROUGH_CALLS, _CALLS_TO_LOSE, _LOSING_FACTOR = 9, 3, 1.1
 _UNFROZEN_CALLS = 5
 _SECONDS_FOR_QUIET = 3
 _DISTURBED = {"gpu_in_use": "another program was using the GPU, so the times may be wrong"}
@@ -108,18 +108,14 @@ class Judge:
                     runner, inputs = RunnerHandle(worker, self._stage), self._reference.draw(new_seed())
                     runner.call(inputs, 0)
                 report_progress("timing the tunable combinations")
-                times: list[float] = []
                 with self._device.hold("exclusive"):
-                    while len(times) < _ROUGH_CALLS:
-                        times.append(runner.call(inputs, 0).report.milliseconds)
-                        if len(times) == _CALLS_TO_LOSE and min(times) > _LOSING_FACTOR * to_beat:
-                            break
-                if self._settings.protocol == "strict" and statistics.median(times) <= to_beat:
+                    milliseconds = rough_median(lambda: runner.call(inputs, 0).report.milliseconds, to_beat)
+                if self._settings.protocol == "strict" and milliseconds <= to_beat:
                     with self._sharing_device(worker):
                         self._checks.verify_briefly(runner)
                         if sweep := self._sweep(runner):
                             sweep.verify_ragged()
-                return statistics.median(times)
+                return milliseconds
         except Failure as failure:
             return f"{failure.status}: {failure.reason}"
 

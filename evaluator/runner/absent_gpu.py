@@ -1,0 +1,153 @@
+"""Stands in for a GPU, so that a candidate compiles its kernels for an architecture and launches none of them.
+
+Tensors are PyTorch's fake ones, which have a shape and a device but no memory. Triton gets a driver that only names
+its target. nvcc is the real one, behind a script that keeps what ptxas reports. A library that the candidate has built
+is not loaded, and each of its functions returns 0.
+"""
+
+import ctypes
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import cpp_extension
+
+from evaluator.device.architectures import Architecture
+from evaluator.limits import GIB, MIB
+
+_ALIGNED_ADDRESS = 2**32
+
+
+class AbsentGpu:
+    """Patches this process for good. It belongs in a worker that does nothing else."""
+
+    def __init__(self, architecture: Architecture, folder: Path) -> None:
+        self._architecture, self._folder = architecture, folder
+        self.triton_kernels: dict[str, Any] = {}
+        self.has_pretended = False  # once a call is skipped, an error may be no fault of the candidate
+        self._patch_torch()
+        self._patch_nvcc()
+        self._patch_libraries()
+        with suppress(ImportError):
+            self._patch_triton()
+
+    @property
+    def nvcc_output(self) -> str:
+        return "".join(log.read_text(errors="replace") for log in sorted(self._folder.glob("nvcc-*.log")))
+
+    def _patch_torch(self) -> None:
+        major, minor = divmod(self._architecture.capability, 10)
+        properties = SimpleNamespace(
+            name=self._architecture.target,
+            major=major,
+            minor=minor,
+            multi_processor_count=132,
+            total_memory=80 * GIB,
+            L2_cache_size=50 * MIB,
+            warp_size=32,
+            shared_memory_per_block_optin=self._architecture.shared_memory_kib * 1024,
+        )
+        answers = {
+            "is_available": False,  # or fake tensors would start CUDA
+            "get_device_capability": (major, minor),
+            "get_device_properties": properties,
+            "get_device_name": properties.name,
+            "current_device": 0,
+            "current_stream": SimpleNamespace(cuda_stream=0),
+            "is_current_stream_capturing": False,
+            "device": nullcontext(),
+            "synchronize": None,
+        }
+        for name, answer in answers.items():
+            setattr(torch.cuda, name, lambda *_, _answer=answer, **__: _answer)
+        setattr(FakeTensor, "data_ptr", lambda tensor: _ALIGNED_ADDRESS + tensor.storage_offset() * tensor.itemsize)  # noqa: B010
+
+    def _patch_nvcc(self) -> None:
+        if not (nvcc := shutil.which("nvcc")):
+            return
+        target, log = self._architecture.target, f"{shlex.quote(str(self._folder))}/nvcc-$$.log"
+        script = self._folder / "bin" / "nvcc"
+        script.parent.mkdir()
+        script.touch(0o755)  # the sandbox ignores chmod
+        script.write_text(
+            "#!/bin/sh\n"
+            f'for word; do shift; case "$word" in native | *=native) word="${{word%native}}{target}";; esac\n'
+            'set -- "$@" "$word"; done\n'
+            f'{shlex.quote(nvcc)} "$@" -Xptxas=-v 2> {log}; status=$?\n'
+            f"cat {log} >&2; exit $status\n"
+        )
+        os.environ["PATH"] = f"{script.parent}{os.pathsep}{os.environ['PATH']}"
+
+    def _patch_libraries(self) -> None:
+        def pretend(*_: Any) -> int:
+            self.has_pretended = True
+            return 0
+
+        class Library:
+            def __getattr__(self, name: str) -> Any:
+                setattr(self, name, lambda *arguments: pretend(*arguments))  # one each, to take `argtypes`
+                return getattr(self, name)
+
+        def load(name: Any, *arguments: Any, **named: Any) -> Any:
+            is_built = name and Path(name).exists() and self._is_ours(Path(name))
+            return Library() if is_built or "libcuda." in str(name) else real(name, *arguments, **named)
+
+        def load_inline(name: str, cpp_sources: Any = (), cuda_sources: Any = None, *_: Any, **named: Any) -> Any:
+            if cuda_sources:
+                self._compile_with_torch(f"{name}.cu", cuda_sources, named.get("extra_cuda_cflags") or [])
+            else:
+                self._compile_with_torch(f"{name}.cpp", cpp_sources, named.get("extra_cflags") or [])
+            return Library()
+
+        real = ctypes.CDLL
+        setattr(ctypes, "CDLL", load)  # noqa: B010
+        setattr(ctypes.cdll, "LoadLibrary", load)  # noqa: B010
+        setattr(cpp_extension, "load_inline", load_inline)  # noqa: B010
+
+    def _is_ours(self, path: Path) -> bool:
+        return any(path.resolve().is_relative_to(folder.resolve()) for folder in (self._folder, Path.cwd()))
+
+    def _compile_with_torch(self, name: str, sources: str | list[str], flags: list[str]) -> None:
+        """The kernels of a `load_inline`, which itself builds CUDA only with a CUDA build of torch."""
+        path, is_cuda = self._folder / name, name.endswith(".cu")
+        headers = ["torch/types.h", "cuda.h", "cuda_runtime.h"] if is_cuda else ["torch/extension.h"]
+        texts = [sources] if isinstance(sources, str) else sources
+        path.write_text("\n".join([*(f"#include <{header}>" for header in headers), *texts]))
+        folders = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+        common = [*(f"-I{folder}" for folder in folders), "-std=c++20", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
+        nvcc = ["nvcc", "-cubin", "-arch=native", *cpp_extension.COMMON_NVCC_FLAGS, "-o", f"{path}bin"]
+        compiler = nvcc if is_cuda else [os.environ.get("CXX", "c++"), "-fsyntax-only"]
+        subprocess.run([*compiler, *common, *shlex.split(" ".join(flags)), path], check=True)
+
+    def _patch_triton(self) -> None:
+        os.environ.pop("TRITON_INTERPRET", None)
+        from triton.backends.compiler import GPUTarget
+        from triton.runtime import Autotuner, JITFunction, driver
+
+        target, launch = GPUTarget("cuda", self._architecture.capability, 32), JITFunction.run
+        driver.set_active(
+            SimpleNamespace(
+                get_current_target=lambda: target,
+                get_current_device=lambda: 0,
+                get_current_stream=lambda _: 0,
+                get_benchmarker=lambda: None,
+                get_active_torch_device=lambda: torch.device("cuda:0"),
+            )
+        )
+
+        def compile_only(function: Any, *arguments: Any, warmup: bool, **named: Any) -> Any:
+            kernel = launch(function, *arguments, warmup=True, **named)
+            return self.triton_kernels.setdefault(kernel.hash, kernel)
+
+        def compile_each(tuner: Any, *arguments: Any, **named: Any) -> Any:
+            return [tuner.fn.run(*arguments, **named, **config.all_kwargs()) for config in tuner.configs][-1]
+
+        JITFunction.run, Autotuner.run = compile_only, compile_each
