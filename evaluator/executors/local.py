@@ -15,9 +15,9 @@ from evaluator.executors.redact_values import without_values
 from evaluator.executors.scheduler import Scheduler
 from evaluator.executors.self_test import SelfTest
 from evaluator.executors.sweep import sweep
-from evaluator.judge.tuning import fastest
 from evaluator.executors.venue import Venue
 from evaluator.facts import Description, Machine
+from evaluator.judge.tuning import fastest
 from evaluator.languages import needs_gpu
 from evaluator.problem import Problem
 from evaluator.process.candidate import Candidate, Provisions

@@ -1,14 +1,11 @@
 """Chooses among a candidate's tunable constants. All combinations build side by side, and are timed as they finish."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from evaluator.errors import Failure
 from evaluator.judge.tuning import Tuner
 from evaluator.process.background import in_background
 from evaluator.source import tunables
-from evaluator.text import normalise, shorten
 from evaluator.verdict import TuningResult
 
 # Given a source and a function for the best time so far: the source's time, or why it failed.

@@ -3,7 +3,6 @@
 import base64
 import math
 import socket
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -35,6 +35,7 @@ def test_the_fastest_tuning_that_is_right_is_judged(evaluator):
     forward = "time.sleep(NAP + 0.01 * (not SHIFT))\nreturn x.relu() + SHIFT"
     verdict = RELU.judge(evaluator, forward, top=top)
     assert verdict.verified and verdict.tuned == {"NAP": 0, "SHIFT": 0}
+    assert len(verdict.tuning) == 4 and verdict.tuning[2].error.startswith("incorrect") and verdict.tuning[1].ms > 20
     source = tunables.fixed(RELU.candidate(forward, top=top), verdict.tuned)
     assert "\nNAP = 0\n" in source and tunables.choices(source) == []
     assert RELU.judge(evaluator, top="TUNABLE = {'ABSENT': [1]}").status == "rejected"

@@ -1,6 +1,10 @@
 """Sharing cores and devices among evaluations."""
 
+import fcntl
+import subprocess
+import sys
 import time
+from contextlib import closing
 
 import pytest
 from sources import Task
@@ -35,6 +39,47 @@ def test_shared_claims_cannot_starve_a_timing():
     assert is_waiting(shared)
     timing.close()
     shared.result(10)
+
+
+def test_claims_are_granted_in_the_order_of_asking():
+    holder, served = GpuLock("fair-card"), []
+
+    def take_turn(number):
+        with closing(GpuLock("fair-card")) as lock:
+            lock.claim("exclusive" if number % 2 else "shared")
+            served.append(number)
+
+    holder.claim("exclusive")
+    turns = []
+    for number in range(6):
+        turns.append(in_background(take_turn, number))
+        assert is_waiting(turns[-1])
+    holder.claim("shared")  # it goes to the back of the queue
+    assert served == list(range(6))
+    holder.close()
+
+
+def test_a_dead_process_leaves_no_claim():
+    script = "from evaluator.device.gpu_lock import GpuLock; (lock := GpuLock('left')).claim('exclusive')"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    with closing(GpuLock("left")) as lock:
+        in_background(lock.claim, "exclusive").result(10)
+
+
+def test_locks_are_taken_as_nfs_allows_them(monkeypatch):
+    flock = fcntl.flock
+
+    def as_on_nfs(file, operation):
+        assert file.readable() if operation == fcntl.LOCK_SH else operation == fcntl.LOCK_UN or file.writable()
+        flock(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", as_on_nfs)
+    with closing(GpuLock("nfs")) as first, closing(GpuLock("nfs")) as second:
+        first.claim("shared")
+        waiting = in_background(second.claim, "exclusive")
+        assert is_waiting(waiting)
+        first.claim("none")
+        waiting.result(10)
 
 
 def test_each_gpu_judges_one_at_a_time_and_keeps_its_problem():

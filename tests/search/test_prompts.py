@@ -72,6 +72,21 @@ def test_a_prompt_has_the_problem_the_machine_and_the_feedback(evaluator, tmp_pa
     assert second.startswith(first[: first.index("# Your task")])
 
 
+def test_a_prompt_asks_for_the_range_and_names_the_baseline_in_use(evaluator, tmp_path):
+    ranged = Task("return x.relu()", "torch.rand(rows, 8)", top='rows = 4\nAXES = {"rows": (1, 9)}')
+    options = load_options({"workspace": tmp_path, "device": "cpu", "baselines": "eager"})
+    prompt = manual.next_prompt(Session(evaluator, ranged.problem, options))
+    assert "`rows` from 1 to 9." in prompt and "specialise for the shapes given" not in prompt
+    assert "The time to beat is eager mode's." in prompt
+
+
+def test_memcheck_passes_only_if_the_tool_attached():
+    banner = "========= COMPUTE-SANITIZER\n"
+    assert not tools.unchecked(f"{banner}Error: the candidate's own words\n========= ERROR SUMMARY: 0 errors")
+    assert "Unable to" in tools.unchecked(f"{banner}========= Unable to find injection library\n")
+    assert tools.unchecked("")
+
+
 def test_a_recurring_failure_becomes_a_lesson(evaluator, tmp_path):
     session = session_in(evaluator, tmp_path)
     manual.submit(
