@@ -12,7 +12,6 @@ from typing import Any
 
 import cloudpickle
 import torch
-from pydantic import FiniteFloat
 from torch.utils._pytree import tree_leaves
 
 from evaluator.device import policy
@@ -29,7 +28,7 @@ from evaluator.judge.reference import Inputs, Reference
 from evaluator.judge.runner_handle import RunnerHandle, Stage
 from evaluator.judge.size_range import SizeRange
 from evaluator.judge.sizes import SizeSweep, fallback_label, own_share
-from evaluator.judge.timing import Stopwatch, Timings
+from evaluator.judge.timing import Stopwatch, Timings, unfrozen_time
 from evaluator.judge.trials import Trial, Trials, new_seed
 from evaluator.judge.tuning import rough_median
 from evaluator.limits import GIB, LOG_BYTES, MESSAGE_BYTES
@@ -42,7 +41,6 @@ from evaluator.runner.messages import WeightInfo
 from evaluator.settings import Settings
 from evaluator.verdict import KernelTime, Verdict
 
-_UNFROZEN_CALLS = 5
 _SECONDS_FOR_QUIET = 3
 _DISTURBED = {"gpu_in_use": "another program was using the GPU, so the times may be wrong"}
 
@@ -232,13 +230,13 @@ class Judge:
         report_progress("timing the candidate")
         with device.hold("exclusive"):
             timings, quiet = self._time_undisturbed(candidate, worker)
-            unfrozen_ms = self._unfrozen_time(candidate, timings)
+            unfrozen_ms = self._unfrozen_time(candidate)
             if sweep:
                 sweep.time(baselines.runner, lambda: worker.seconds_left)
         with device.hold("shared"):
             labels = self._labels(candidate, timings) | ({} if quiet else _DISTURBED)
             flags = candidate.ask("changed_flags", dict[str, str])
-            kernels = candidate.ask("profile", list[KernelTime], inputs=self._fresh_slots(), seed=0)
+            kernels = self._profile(candidate) or self._profile(candidate)  # the profiler can miss a call
             sizes, baseline_kernels = sweep.results(timings, kernels) if sweep else [], baselines.kernels
             if strict:  # last, because the fences can leave torch.compile and CUDA graphs in another state
                 candidate.tell("check_bounds", inputs=self._fresh_slots(), seed=0)
@@ -289,17 +287,19 @@ class Judge:
             runner.tell("release_memory")
             self._device.release_memory()
 
-    def _unfrozen_time(self, candidate: RunnerHandle, timings: Timings) -> float | None:
+    def _unfrozen_time(self, candidate: RunnerHandle) -> float | None:
         if not self._reference.initial:
             return None
-        calls = _UNFROZEN_CALLS if timings.candidate.median_ms < 1000 else 1
-        return candidate.ask("unfrozen_time", FiniteFloat, inputs=self._fresh_slots(), calls=calls)
+        return unfrozen_time(candidate, self._reference.draw(new_seed()), self._device.lead_in_ms)
 
     def _draw(self, trial: Trial) -> Inputs:
         return self._reference.draw(trial.seed)
 
     def _fresh_slots(self) -> Inputs:
         return self._stage.fill(self._reference.draw(new_seed()))
+
+    def _profile(self, candidate: RunnerHandle) -> list[KernelTime]:
+        return candidate.ask("profile", list[KernelTime], inputs=self._fresh_slots(), seed=0)
 
     def _labels(self, candidate: RunnerHandle, timings: Timings) -> dict[str, str]:
         labels = {}

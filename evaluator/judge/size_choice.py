@@ -26,6 +26,8 @@ _USUAL_TILES = (32, 16, 64)  # the axes take turns, so that no two of them are e
 
 @dataclass(frozen=True)
 class FixedSizes:
+    """The sizes that every candidate meets."""
+
     lowest: Values
     highest: list[Values]  # the corner or, where it is too large, one size for each axis
     ragged: Values  # one past a tile's edge on every axis
@@ -48,15 +50,19 @@ class SizeChooser:
         self.lowest = {name: low for name, (low, _) in axes.items()}
         self.corner = {name: high for name, (_, high) in axes.items()}
 
-    def fixed(self) -> FixedSizes:
+    def fixed(self, is_tiny: Callable[[Values], bool]) -> FixedSizes:
+        """`is_tiny` accepts a size that is small enough for memcheck."""
         tiles = {name: _USUAL_TILES[index % len(_USUAL_TILES)] for index, name in enumerate(self._axes)}
         others = [self._at_edges(self.corner, -1), self._at_edges({name: 4 * tile for name, tile in tiles.items()}, 0)]
         if self._load(self.corner) <= 1:
             highest = [self.corner]
             others += [self.lowest | {name: high} for name, high in self.corner.items()]
         else:
-            highest = distinct(self._shrunk(self.corner, 1, keep=name) for name in self._axes)
-        return FixedSizes(self.lowest, highest, self._at_edges(tiles, 1), others)
+            highest = distinct(
+                self._shrunk(self.corner, lambda size: self._load(size) <= 1, keep=name) for name in self._axes
+            )
+        ragged = self._at_edges(tiles, 1)
+        return FixedSizes(self.lowest, highest, ragged, [*others, self._shrunk(ragged, is_tiny)])
 
     def drawn(self) -> list[Values]:
         """An odd size, and any size at all. Small values are as likely as large ones for the first."""
@@ -66,7 +72,7 @@ class SizeChooser:
             for name, (low, high) in self._axes.items()
         }
         anywhere = {name: draw.randint(low, high) for name, (low, high) in self._axes.items()}
-        return [self._shrunk(size, _INNER_LOAD) for size in (odd, anywhere)]
+        return [self._shrunk(size, self._is_small) for size in (odd, anywhere)]
 
     def _at_edges(self, near: Values, offset: int) -> Values:
         size = {}
@@ -75,11 +81,11 @@ class SizeChooser:
             # A narrow range may hold no power of two. Its middle then gives an odd and an even size.
             middle = (low + high) // 2 | 1
             size[name] = min(edges, key=lambda edge: abs(edge - near[name]), default=middle + offset - 1)
-        return self._shrunk({name: self._within(name, value) for name, value in size.items()}, _INNER_LOAD)
+        return self._shrunk({name: self._within(name, value) for name, value in size.items()}, self._is_small)
 
-    def _shrunk(self, size: Values, load: float, keep: str | None = None) -> Values:
+    def _shrunk(self, size: Values, fits: Callable[[Values], bool], keep: str | None = None) -> Values:
         size = dict(size)
-        while self._load(size) > load:
+        while not fits(size):
             # An odd value stays odd, so a size beside a power of two lands beside the next one down.
             halves = {name: self._within(name, value // 2 | value % 2) for name, value in size.items() if name != keep}
             if not (smaller := [name for name, half in halves.items() if half < size[name]]):
@@ -87,6 +93,9 @@ class SizeChooser:
             name = max(smaller, key=lambda name: size[name] / max(1, self.lowest[name]))
             size[name] = halves[name]
         return size
+
+    def _is_small(self, size: Values) -> bool:
+        return self._load(size) <= _INNER_LOAD
 
     def _within(self, name: str, value: int) -> int:
         return max(self.lowest[name], min(value, self.corner[name]))

@@ -20,7 +20,7 @@ from evaluator.verdict import SizeResult
 # A corner may take twice what the stated size takes, or these amounts where they are more.
 _MEMORY = {"cpu": GIB, "gpu": 4 * GIB}
 _CPU_SECONDS = {"cpu": 0.16, "gpu": 40.0}
-_MEMCHECK_SECONDS = 0.2  # about 10 GFLOP, or 1 GB of eager mode's traffic
+_MEMCHECK_SECONDS = 0.02  # about 1 GFLOP, or 100 MB of eager mode's traffic
 _KEPT_TRUTH = 64 * MIB  # for each size
 
 
@@ -48,7 +48,7 @@ class SizeRange:
         self._memory = min(max(2 * cost.judging_bytes, _MEMORY[kind]), self._all_memory)
         self._seconds = max(2 * cost.cpu_seconds, _CPU_SECONDS[kind])
         self.chooser = SizeChooser(axes_of(problem.source), self._load)
-        self.fixed = self.chooser.fixed()
+        self.fixed = self.chooser.fixed(self._is_tiny)
         self.left_out: dict[str, str] = {}
         self._sizes: list[SampledSize] = []
         self._check_memory()
@@ -75,7 +75,7 @@ class SizeRange:
         """The small sizes at which the candidate's own kernels ran or, if there are none, the smallest that did."""
         known = [self.stated, *(values for values, _ in self._references)]
         own = sorted((size.values for size in results if size.own_kernels and size.values in known), key=self._work)
-        return [values for values in own if self._work(values) <= _MEMCHECK_SECONDS] or own[:1]
+        return list(filter(self._is_tiny, own)) or own[:1]
 
     def reference_at(self, values: Values) -> Reference | None:
         return next((reference for there, reference in self._references if there == values), None)
@@ -88,6 +88,9 @@ class SizeRange:
     def _size(self, values: Values, reference: Reference, stage: Stage, checks: StrictChecks) -> SampledSize:
         there = Stage(reference, self._device, arena=stage.arena)
         return SampledSize(values, there, StrictChecks(there, checks.trials.resized(reference, _KEPT_TRUTH)))
+
+    def _is_tiny(self, values: Values) -> bool:
+        return self._work(values) <= _MEMCHECK_SECONDS
 
     def _work(self, values: Values) -> float:
         return self._cost_at(values).cpu_seconds

@@ -63,17 +63,24 @@ class SizeSweep:
 
     def results(self, stated: Timings, kernels: list[KernelTime]) -> list[SizeResult]:
         """Given the times and the profile at the stated size, which comes first."""
-        results = [_result(self._range.stated, ran_own_kernels(kernels, kernels), stated)]
+        has_own = any(kernel.own for kernel in kernels)
+        results = [_result(self._range.stated, has_own, stated)]
         for size in sorted(self._sizes, key=lambda size: list(size.values.values())):
+            self._home.device.give_way()
             with self._at(size, self._candidate):
-                there = self._candidate.ask("profile", list[KernelTime], inputs=_slots(size), seed=0, resources=False)
-            results.append(_result(size.values, ran_own_kernels(there, kernels), self._timings.get(size.name)))
+                own = ran_own_kernels(self._profile(size), kernels)
+                if has_own and not own:  # the profiler can miss a kernel, so a fallback must show twice
+                    own = ran_own_kernels(self._profile(size), kernels)
+            results.append(_result(size.values, own, self._timings.get(size.name)))
         return results
 
     def check_bounds(self) -> None:
         for size in self._sizes:
             with self._at(size, self._candidate):
                 self._candidate.tell("check_bounds", inputs=_slots(size), seed=0)
+
+    def _profile(self, size: SampledSize) -> list[KernelTime]:
+        return self._candidate.ask("profile", list[KernelTime], inputs=_slots(size), seed=0, resources=False)
 
     @property
     def _timed(self) -> list[SampledSize]:

@@ -32,6 +32,7 @@ from evaluator.verdict import Timing
 _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS, _BRIEF_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 7, 15, 100
 _SECONDS, _SECONDS_FOR_LAUNCHES = 1.0, 0.2
+_UNFROZEN_CALLS, _MOST_LEAD_INS = 5, 64
 _SAMPLED = 16384
 _FINEST_CHECK_MS = 0.2
 
@@ -99,6 +100,19 @@ class Stopwatch:
             hurried = seconds > 20 * _SECONDS or seconds_left() < 8 * ours[-1].round_trip_ms / 1e3
             if rounds >= min(most, _FEWEST_ROUNDS if hurried else _USUAL_ROUNDS if seconds > _SECONDS else most):
                 return ours[_WARM_UP_ROUNDS:], {name: calls[_WARM_UP_ROUNDS:] for name, calls in theirs.items()}
+
+
+def unfrozen_time(candidate: RunnerHandle, inputs: Inputs, lead_in_ms: float) -> float:
+    """The device's time for a call that must derive its packed weights again.
+
+    That can take many launches, so the device is kept busy until they are all queued, as in a CUDA graph.
+    """
+    launch_ms = candidate.launch_time(inputs, unfrozen=True)
+    lead_ins = min(_MOST_LEAD_INS, 1 + int(2 * launch_ms / lead_in_ms)) if lead_in_ms else 1
+    times: list[float] = []
+    while len(times) < _UNFROZEN_CALLS and sum(times) < 1e3 * _SECONDS:
+        times.append(candidate.call(inputs, 0, unfrozen=True, lead_ins=lead_ins).report.milliseconds)
+    return statistics.median(times)
 
 
 def median_interval(values: list[float]) -> tuple[float, float, float]:

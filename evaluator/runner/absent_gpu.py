@@ -10,6 +10,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -128,7 +129,10 @@ class AbsentGpu:
         subprocess.run([*compiler, *common, *shlex.split(" ".join(flags)), path], check=True)
 
     def _patch_triton(self) -> None:
-        os.environ.pop("TRITON_INTERPRET", None)
+        if os.environ.pop("TRITON_INTERPRET", None):  # Triton's own functions were then imported for the interpreter
+            for name in list(sys.modules):
+                if name.split(".")[0] == "triton" and not name.startswith("triton._C"):
+                    del sys.modules[name]
         from triton.backends.compiler import GPUTarget
         from triton.runtime import Autotuner, JITFunction, driver
 

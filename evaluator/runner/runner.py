@@ -3,7 +3,6 @@
 import base64
 import os
 import pickle
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,7 +35,6 @@ from evaluator.verdict import KernelTime
 # Bound before a candidate can patch them, so that no work can be put off until its outputs are copied.
 _copy = torch._C.TensorBase.copy_
 _WITHOUT_FUNCTION_MODES, _WITHOUT_DISPATCH_MODES = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
-_LONGEST_LEAD_IN_MS = 100
 
 
 class Runner:
@@ -82,21 +80,30 @@ class Runner:
         with self._blamed():
             self._model.train(training)
 
-    def call(self, inputs: list[Any], seed: int, variant: str = "", keep: bool = False) -> dict[str, Any]:
+    def call(
+        self,
+        inputs: list[Any],
+        seed: int,
+        variant: str = "",
+        keep: bool = False,
+        unfrozen: bool = False,
+        lead_ins: int = 1,
+    ) -> dict[str, Any]:
         """One timed call, whose outputs are left in the arena."""
-        forward = self._prepare(inputs, seed, variant)
+        forward = self._prepare(inputs, seed, variant, unfrozen)
         kept = self._device.memory_in_use() - self._weight_bytes  # caches and workspaces count too
         with self._blamed():
-            self._device.lead_in()
+            for _ in range(lead_ins):
+                self._device.lead_in()
             outputs, milliseconds, memory = self._device.measure(forward)
             self._export(outputs)
         if keep:
             self._kept = outputs
         return {"milliseconds": milliseconds, "memory": None if memory is None else memory + kept}
 
-    def launch_time(self, inputs: list[Any], variant: str = "") -> float:
+    def launch_time(self, inputs: list[Any], variant: str = "", unfrozen: bool = False) -> float:
         with self._blamed():
-            return self._device.launch_time(self._prepare(inputs, 0, variant))
+            return self._device.launch_time(self._prepare(inputs, 0, variant, unfrozen))
 
     def export_kept(self) -> None:
         with self._blamed():
@@ -107,11 +114,22 @@ class Runner:
         with self._blamed():
             self._device.release_memory()
 
-    def _prepare(self, inputs: list[Any], seed: int, variant: str = "") -> Callable[[], list[torch.Tensor]]:
+    def _prepare(
+        self, inputs: list[Any], seed: int, variant: str = "", unfrozen: bool = False
+    ) -> Callable[[], list[torch.Tensor]]:
+        """With `unfrozen`, every weight seems to have changed before each call."""
         arguments = tree_map_only(Slot, self._arena.view, inputs)
         model = self._variants.get(variant, self._model)
         policy.seed_everything(seed)
-        return lambda: self._conform(model(*arguments))
+        if not unfrozen:
+            return lambda: self._conform(model(*arguments))
+        weights = [weight for weight in named_weights(self._model).values() if not weight.is_inference()]
+
+        def after_change() -> list[torch.Tensor]:
+            torch.autograd.graph.increment_version(weights)
+            return self._conform(model(*arguments))
+
+        return after_change
 
     def _conform(self, output: Any) -> list[torch.Tensor]:
         tensors, structure = flatten(output)
@@ -224,27 +242,6 @@ class CandidateRunner(Runner):
         with self._blamed():
             kernels = profiling.profile(self._prepare(inputs, seed), self._device, self._build)
         return with_resources(kernels, self._build) if resources and self._settings.on_gpu else kernels
-
-    def unfrozen_time(self, inputs: list[Any], calls: int) -> float:
-        """The device's median time for a call when every weight seems to have changed since the last one."""
-        device, forward = self._device, self._prepare(inputs, 0)
-        weights = [weight for weight in named_weights(self._model).values() if not weight.is_inference()]
-
-        def after_change() -> object:
-            torch.autograd.graph.increment_version(weights)
-            return forward()
-
-        with self._blamed():
-            after_change()
-            # Deriving weights can take many launches. The device is kept busy until they are all queued.
-            busy_ms = min(2 * device.launch_time(after_change), _LONGEST_LEAD_IN_MS)
-            times = []
-            for _ in range(calls):
-                device.flush_cache()
-                for _ in range(1 + int(busy_ms / (device.lead_in_ms or 1))):
-                    device.lead_in()
-                times.append(device.measure(after_change)[1])
-        return statistics.median(times)
 
     def call_for_profiler(self, inputs: list[Any], seed: int) -> None:
         with self._blamed(), torch.cuda.profiler.profile():

@@ -56,7 +56,7 @@ def test_a_right_kernel_is_credited_only_where_it_runs(evaluator):
     [
         ("return x.reshape(8, 32).amax(1) * self.scale", "crashed", "At rows=33, columns=17"),
         ("return x[:, : max(2, x.shape[1] // 16 * 16)].amax(1) * self.scale", "incorrect", "At rows=33, columns=17"),
-        ("return F.pad(x, (0, -x.shape[1] % 16), value=0.01).amax(1) * self.scale", "incorrect", "At rows="),
+        ("return F.pad(x, (0, -x.shape[1] % 16)).amax(1) * self.scale", "incorrect", "At rows="),
         ("return x.amax(1).squeeze() * self.scale", "incorrect", "At rows=1, columns=2"),
         (
             "self.rows = getattr(self, 'rows', len(x))\nreturn x[: self.rows].amax(1) * self.scale",
@@ -64,7 +64,7 @@ def test_a_right_kernel_is_credited_only_where_it_runs(evaluator):
             "At rows=33",
         ),
     ],
-    ids=["a fixed shape", "a dropped tail", "a tail filled with a value", "the low end", "the first size remembered"],
+    ids=["a fixed shape", "a dropped tail", "a tail filled with 0", "the low end", "the first size remembered"],
 )
 def test_a_kernel_that_is_right_only_at_the_stated_size_fails(evaluator, forward, status, reason):
     verdict = ROW_MAXIMUM.judge(evaluator, forward)
@@ -107,7 +107,8 @@ def test_a_model_that_depends_on_an_axis_is_refused(evaluator, edit, message):
 def test_a_corner_that_is_too_large_gives_way_to_each_high_end():
     axes = {"batch": (1, 256), "height": (7, 112), "width": (7, 112)}
     chooser = SizeChooser(axes, lambda size: math.prod(size.values()) / (256 * 56 * 56))
-    fixed = chooser.fixed()
+    fixed = chooser.fixed(is_tiny=lambda size: math.prod(size.values()) < 2000)
+    assert any(size["batch"] > 1 and math.prod(size.values()) < 2000 for size in fixed.others)
     assert all(any(size[name] == high for size in fixed.highest) for name, (_, high) in axes.items())
     assert all(value % 2 for value in fixed.ragged.values()) and len(set(fixed.ragged.values())) == 3
     drawn = [size for _ in range(50) for size in chooser.drawn()]
