@@ -175,7 +175,7 @@ class StrictChecks:
         for index, (got, result) in enumerate(zip(self._stage.results, wanted, strict=True)):
             if result.is_floating_point() and (count := errors(got, result).non_finite):
                 where = f"{count:,} of {got.numel():,} values of {self._name(index).lower().rstrip(',')}"
-                return {"nan_differs": f"given NaN or infinity, it passes them on otherwise than PyTorch, in {where}"}
+                return {"nan_differs": f"it treats NaN or infinity in an input differently from PyTorch, in {where}"}
         return {}
 
     def _stale_weights(self, candidate: RunnerHandle, inputs: Inputs) -> list[str]:

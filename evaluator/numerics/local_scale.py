@@ -14,7 +14,7 @@ import torch
 _SAMPLED, _SAMPLED_PER_SLICE, _MOST_SLICES = 4096, 32, 4096
 _FEWEST_VALUES = 8  # for a median to be trusted
 _FILL_SHARE = 0.02  # of a smooth distribution, under 0.5% rounds to any one bf16 value
-_GAP = 16
+_GAP, _GAP_AMONG_FEW = 16, 1024  # ratios between neighbours in size
 _STANDS_OUT = 4
 _MEDIANS = 4  # 2.7 standard deviations of a normal distribution
 _LEAST = 1e-30  # clear of the subnormal numbers, which fast code flushes to zero
@@ -69,7 +69,7 @@ class _Sampler:
         rounded, counts = _coarse(seen).unique(return_counts=True)
         self.fills = rounded[counts > max(3, _FILL_SHARE * len(seen))]
         self.computed = seen[~torch.isin(_coarse(seen), self.fills)].sort().values
-        self.gap = _lowest_gap(self.computed)
+        self.gap = _lowest_gap(self.computed, values.numel())
 
     def slices(self, dim: int, width: int) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         """Positions and magnitudes, in a row for every `width` indices along `dim`."""
@@ -121,8 +121,11 @@ def _coarse(magnitudes: torch.Tensor) -> torch.Tensor:
     return magnitudes.clamp(max=torch.finfo(torch.bfloat16).max).bfloat16().float()
 
 
-def _lowest_gap(ordered: torch.Tensor) -> float:
-    """The top of the lowest group of values that lies far below all the others, or infinity."""
-    upper = ordered[max(_FEWEST_VALUES, int(_FILL_SHARE * len(ordered))) - 1 :]
-    tops = upper[:-1][upper[1:] > _GAP * upper[:-1]]
+def _lowest_gap(ordered: torch.Tensor, count: int) -> float:
+    """The top of the lowest group of values that lies far below the others, or infinity. The tensor has `count`."""
+    if count <= 2 * _FEWEST_VALUES:  # such as a few statistics of different kinds, each of which counts
+        upper, gap = ordered, _GAP_AMONG_FEW
+    else:
+        upper, gap = ordered[max(_FEWEST_VALUES, int(_FILL_SHARE * len(ordered))) - 1 :], _GAP
+    tops = upper[:-1][upper[1:] > gap * upper[:-1]]
     return float(tops[0]) if len(tops) else math.inf

@@ -249,10 +249,12 @@ class CandidateRunner(Runner):
             self._device.synchronize()
 
     def aliases(self, inputs: list[Any], seed: int) -> list[tuple[int, str]]:
+        """Of the outputs as the model returns them, since converting their layout would copy them."""
+        given = tree_map_only(Slot, self._arena.view, inputs)
+        policy.seed_everything(seed)
         with self._blamed():
-            forward, given = self._prepare(inputs, seed), tree_map_only(Slot, self._arena.view, inputs)
-            earlier = forward()
-            found = layout.aliases(forward(), earlier, given, named_weights(self._model))
+            earlier, later = (flatten(self._model(*given))[0] for _ in range(2))
+            found = layout.aliases(later, earlier, given, named_weights(self._model))
             self._device.synchronize()
             return found
 

@@ -70,7 +70,11 @@ AUTOCAST = Task(
 )
 FLATTEN = Task("return x.view(-1)", "torch.randn(8, 8)")
 INTEGER_MASK = Task("return x * m", "torch.randn(8, 8), torch.randint(2, (8, 8))", arguments="x, m")
-FP8 = Task("return (x.float() * y).to(x.dtype)", "torch.randn(8, 64).to(torch.float8_e4m3fn), torch.randn(64)", arguments="x, y")
+FP8 = Task(
+    "return (x.float() * y).to(x.dtype)",
+    "torch.randn(8, 64).to(torch.float8_e4m3fn), torch.randn(64)",
+    arguments="x, y",
+)
 
 CUT = "cut = lambda t: (t.view(torch.int32) & -8192).view(torch.float32)"
 WATCHED = """

@@ -50,6 +50,12 @@ def test_the_end_of_a_flat_output_counts():
     assert "the tail of the tensor" in tolerance.objection(torch.where(factor > 1, right, right + 0.1))
 
 
+def test_each_of_a_few_statistics_counts():
+    truth = torch.tensor([3.1e9, 1.7e8, 0.42], dtype=torch.float64)
+    tolerance = Tolerance.measure(truth, [truth.float()], FP32_FLOOR)
+    assert "At [2]" in tolerance.objection(torch.tensor([3.1e9, 1.7e8, 0.43]))
+
+
 def test_small_blocks_give_the_same_errors(monkeypatch):
     truth = (torch.matmul(*product(torch.float64)) * 2.0**COLUMNS).view(4, 16, 48)
     tolerance = Tolerance.measure(truth, [truth.float()], FP32_FLOOR)

@@ -39,6 +39,7 @@ NORM_SILU = Task("return F.silu(self.norm(x))", "torch.rand(16, 64)", NORM.layer
 TOP_TWO = Task("return x.topk(2).values", "torch.randn(2, 8192)")
 TWICE = Task("y = x.relu()\nreturn y, y.clone()", "torch.randn(8, 8)")
 COPIES = Task("return x.clone(), self.h.clone()", "torch.randn(8, 8)", "self.h = nn.Parameter(torch.randn(8))")
+PERMUTED = Task("return x.T.contiguous()", "torch.randn(8, 6)")
 SLICED = Task("return x * 2", "torch.randn(8, 60)[:, 20:40]")
 SAME_INPUT = Task("return x * y", "*[torch.randn(8, 8)] * 2", arguments="x, y")
 UPDATES_SHARED = Task("return x.mul_(2) + y", "*[torch.randn(8, 8)] * 2", arguments="x, y")
@@ -155,6 +156,7 @@ CASES = {
     "one maximum from each block": (TOP_TWO, "incorrect", "sorted", "return x.view(2, -1, 2).amax(2).topk(2).values", {}),
     "one tensor for two outputs": (TWICE, "incorrect", "Output 1 shares memory with output 0", "y = x.relu()\nreturn y, y", {}),
     "a parameter for its copy": (COPIES, "incorrect", "Output 1 shares memory with a parameter", "return x.clone(), self.h.detach()", {}),
+    "a view in another layout for a copy": (PERMUTED, "incorrect", "shares memory with input 0", "return x.T", {}),
     "a cached copy": (COPIES, "incorrect", "shares memory with an earlier call's output", "return x.clone(), seen.setdefault(self.h._version, self.h.clone())", {"top": "seen = {}"}),
     "a slice read as dense": (SLICED, "incorrect", "Output 0", "return x.as_strided((8, 20), (20, 1)) * 2", {}),
     "a write between a slice's rows": (SLICED, "incorrect", "next to input 0", "x.as_strided([1], [1], 45).zero_()\nreturn x * 2", {}),
