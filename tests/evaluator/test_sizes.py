@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from sources import CPU, Task, native
+from sources import CPU, GPU, Task, native
 
 from agent.search.sizing import fit_to_cpu
 from evaluator import ProblemError, Verdict
@@ -148,3 +148,38 @@ def test_native_precision_casts_nothing(evaluator):
     assert types == ["bfloat16", "float32", "bfloat16", "float32"]
     assert mixed.judge(evaluator, "y = self.linear(x.float())\nreturn y.bfloat16(), self.norm(y)").verified
     assert mixed.judge(evaluator, forward.replace("self.linear(x)", "self.linear(x) * 1.05")).status == "incorrect"
+
+
+GPU_KERNEL = native(
+    """
+    __global__ void scale(const float* x, const float* gain, float* out, int n, int slack) {
+        const int i = blockIdx.x * 32 + threadIdx.x;
+        const float value = i < n + slack ? x[i] : 0;
+        if (i < n) out[i] = value * *gain;
+        else if (value == 12345.678f) out[0] = value;
+    }
+    extern "C" void launch(const float* x, const float* gain, float* out, int n, int slack) {
+        scale<<<(n + 31) / 32, 32>>>(x, gain, out, n, slack);
+    }
+    """,
+    "nvcc",
+)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("slack", "status"), [(0, "verified"), (31, "crashed")])
+def test_memcheck_finds_a_read_past_a_ragged_end(evaluator, slack, status):
+    top = 'n = 2**24\nAXES = {"n": (1, 2**25)}'
+    task = Task(
+        "return x * self.gain", "torch.randn(n)", "self.gain = nn.Parameter(torch.ones(()))", top=top, settings=GPU
+    )
+    forward = (
+        f"lib.launch(ptr(x := x.clone()), ptr(self.gain), ptr(y := torch.empty_like(x)), len(x), {slack})\nreturn y"
+    )
+    source = task.candidate(forward, top=GPU_KERNEL)
+    verdict = evaluator.evaluate(task.problem, source, GPU)
+    assert verdict.verified and not verdict.fallbacks and verdict.unfrozen_ms, verdict
+    verdict = evaluator.memcheck(task.problem, source, GPU, verdict)
+    assert verdict.status == status, verdict.reason
+    if verdict.verified:
+        assert verdict.memcheck == "passed" and {"n": 33} in [size.values for size in verdict.sizes if size.memchecked]

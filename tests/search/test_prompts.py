@@ -96,8 +96,8 @@ def test_a_recurring_failure_becomes_a_lesson(evaluator, tmp_path):
 
 
 def test_a_small_budget_drops_the_example_but_not_the_problem(evaluator, tmp_path):
-    prompt = manual.next_prompt(session_in(evaluator, tmp_path, prompt_tokens=1200))
-    assert tokens_in(prompt) <= 1200 and "worked example" not in prompt and TASK.problem.text.strip() in prompt
+    prompt = manual.next_prompt(session_in(evaluator, tmp_path, prompt_tokens=1400))
+    assert tokens_in(prompt) <= 1400 and "worked example" not in prompt and TASK.problem.text.strip() in prompt
 
 
 def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypatch):
