@@ -3,7 +3,6 @@
 import base64
 import math
 import socket
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -28,7 +27,7 @@ from evaluator.judge.reference import Inputs, Reference
 from evaluator.judge.runner_handle import RunnerHandle, Stage
 from evaluator.judge.size_range import SizeRange
 from evaluator.judge.sizes import SizeSweep, fallback_label, own_share
-from evaluator.judge.timing import Stopwatch, Timings, unfrozen_time
+from evaluator.judge.timing import Stopwatch, Timings, undisturbed, unfrozen_time
 from evaluator.judge.trials import Trial, Trials, new_seed
 from evaluator.judge.tuning import rough_median
 from evaluator.limits import GIB, LOG_BYTES, MESSAGE_BYTES
@@ -41,7 +40,6 @@ from evaluator.runner.messages import WeightInfo
 from evaluator.settings import Settings
 from evaluator.verdict import KernelTime, Verdict
 
-_SECONDS_FOR_QUIET = 3
 _DISTURBED = {"gpu_in_use": "another program was using the GPU, so the times may be wrong"}
 
 _Step = Callable[[RunnerHandle], None]
@@ -229,7 +227,7 @@ class Judge:
                 sweep.warm_up(baselines.runner)
         report_progress("timing the candidate")
         with device.hold("exclusive"):
-            timings, quiet = self._time_undisturbed(candidate, worker)
+            timings, quiet = undisturbed(device, lambda: self._time(candidate, worker))
             unfrozen_ms = self._unfrozen_time(candidate)
             if sweep:
                 sweep.time(baselines.runner, lambda: worker.seconds_left)
@@ -259,21 +257,6 @@ class Judge:
             flags=flags,
             renamed={ours: theirs for ours, theirs in candidate.pairs.items() if ours != theirs},
         )
-
-    def _time_undisturbed(self, candidate: RunnerHandle, worker: CandidateWorker) -> tuple[Timings, bool]:
-        """The times, and whether the GPU was left alone while they were taken.
-
-        Fusewright's own processes use the GPU without a claim while they start and end. That is soon over, since
-        they then wait for the lock, whereas another program goes on.
-        """
-        for _ in range(2):
-            deadline = time.monotonic() + _SECONDS_FOR_QUIET
-            while (busy := self._device.is_in_use()) and time.monotonic() < deadline:
-                time.sleep(0.1)
-            timings = self._time(candidate, worker)
-            if busy or not self._device.is_in_use():
-                return timings, not busy
-        return timings, False
 
     def _time(self, candidate: RunnerHandle, worker: CandidateWorker) -> Timings:
         runner, names = self._baselines.runner, self._baselines.names

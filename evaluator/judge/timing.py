@@ -19,9 +19,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 
+from evaluator.device.base import Device
 from evaluator.errors import Failure
 from evaluator.judge.reference import Inputs
 from evaluator.judge.runner_handle import Call, RunnerHandle, Stage
@@ -29,9 +31,12 @@ from evaluator.judge.trials import Trial, new_seed
 from evaluator.numerics.tensors import sample
 from evaluator.verdict import Timing
 
+T = TypeVar("T")
+
 _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS, _BRIEF_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 7, 15, 100
-_SECONDS, _SECONDS_FOR_LAUNCHES = 1.0, 0.2
+_ROUNDS_TO_SETTLE = 30
+_SECONDS, _SECONDS_FOR_LAUNCHES, _SECONDS_FOR_QUIET = 1.0, 0.2, 3.0
 _UNFROZEN_CALLS, _MOST_LEAD_INS = 5, 64
 _SAMPLED = 16384
 _FINEST_CHECK_MS = 0.2
@@ -98,8 +103,35 @@ class Stopwatch:
             del inputs
             rounds, seconds = len(ours) - _WARM_UP_ROUNDS, time.monotonic() - start
             hurried = seconds > 20 * _SECONDS or seconds_left() < 8 * ours[-1].round_trip_ms / 1e3
-            if rounds >= min(most, _FEWEST_ROUNDS if hurried else _USUAL_ROUNDS if seconds > _SECONDS else most):
+            enough = _FEWEST_ROUNDS if hurried else _USUAL_ROUNDS if seconds > _SECONDS else most
+            if rounds >= min(most, enough) or all(
+                is_settled(calls[_WARM_UP_ROUNDS:]) for calls in (ours, *theirs.values())
+            ):
                 return ours[_WARM_UP_ROUNDS:], {name: calls[_WARM_UP_ROUNDS:] for name, calls in theirs.items()}
+
+
+def is_settled(calls: list[Call]) -> bool:
+    """Whether more calls would tell nothing that matters: the median's interval is within 1% of it."""
+    if len(calls) < _ROUNDS_TO_SETTLE:
+        return False
+    timing = _timing(calls)
+    return timing.high_ms - timing.low_ms <= timing.median_ms / 100
+
+
+def undisturbed(device: Device, measure: Callable[[], T]) -> tuple[T, bool]:
+    """A measurement, and whether the GPU was left alone meanwhile. The caller holds it exclusively.
+
+    Fusewright's own processes use the GPU without a claim while they start and end. That is soon over, since they then
+    wait for the lock, whereas another program goes on.
+    """
+    for _ in range(2):
+        deadline = time.monotonic() + _SECONDS_FOR_QUIET
+        while (busy := device.is_in_use()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        result = measure()
+        if busy or not device.is_in_use():
+            return result, not busy
+    return result, False
 
 
 def unfrozen_time(candidate: RunnerHandle, inputs: Inputs, lead_in_ms: float) -> float:

@@ -1,12 +1,13 @@
-"""What the host's launching does to a time on a GPU."""
+"""When timing stops, and what the host and other programs do to a time on a GPU."""
 
+import itertools
 import math
 from types import SimpleNamespace
 
 import pytest
 
 from evaluator.judge.runner_handle import Call, Report
-from evaluator.judge.timing import with_launching
+from evaluator.judge.timing import is_settled, undisturbed, with_launching
 from evaluator.verdict import KernelTime, Timing, Verdict
 
 
@@ -29,3 +30,28 @@ def test_a_time_that_depends_on_the_host_is_named(launch, kernels, bound):
     baseline = {"baselines": {"eager": timing}, "baseline_kernels": {"eager": profile}}
     verdict = Verdict(status="verified", timing=timing, kernels=profile, **baseline)
     assert verdict.launch_bound == ["candidate", "eager"] * bound
+
+
+@pytest.mark.parametrize(
+    ("times", "settled"), [([1.0] * 29, False), ([1.0, 1.009] * 15, True), ([1.0, 1.02] * 15, False)]
+)
+def test_timing_stops_early_only_with_a_narrow_interval(times, settled):
+    assert is_settled([Call(Report(milliseconds=ms, memory=None), 2, [], []) for ms in times]) == settled
+
+
+@pytest.mark.parametrize(
+    ("busy", "measurements", "quiet"),
+    [
+        ([False, False], 1, True),
+        ([True, True, False, False], 1, True),
+        ([False, True, True, False, False], 2, True),
+        ([False, True, False, True], 2, False),
+        (itertools.repeat(True), 1, False),
+    ],
+    ids=["idle", "a process is starting", "one starts meanwhile", "bursts", "another program"],
+)
+def test_only_lasting_use_of_the_gpu_is_reported(busy, measurements, quiet, monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.5).__next__, sleep=lambda _: None)
+    monkeypatch.setattr("evaluator.judge.timing.time", clock)
+    device = SimpleNamespace(is_in_use=iter(busy).__next__)
+    assert undisturbed(device, itertools.count(1).__next__) == (measurements, quiet)
