@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from agent.store import bundled, catalogue
 from agent.store.layout import folders_in
 from agent.store.solutions import load_solution
@@ -20,6 +22,15 @@ def test_each_built_in_problem_has_a_whole_gpu_solution():
     assert {Problem.load(path).digest for path in catalogue.built_in().values()} <= solved
 
 
+BACKEND = """
+import sys, torch
+layer, x = torch.nn.ReLU(), torch.randn(4)
+assert torch.equal(torch.compile(layer, backend="fusewright")(x), x.relu())
+print(sys.modules["agent.model.backend"].__file__)
+"""
+
+
+@pytest.mark.slow
 def test_an_installed_wheel_works_outside_the_checkout(tmp_path):
     site, home = tmp_path / "site", tmp_path / "home"
     home.mkdir()
@@ -46,4 +57,8 @@ def test_an_installed_wheel_works_outside_the_checkout(tmp_path):
     assert all(row["path"].startswith(str(site)) for row in [*fusewright("problems"), fusewright("leaderboard")[0]])
     assert fusewright("run", *small)[0]["stored"].startswith("solutions/")
     assert "worked example" in fusewright("prompt", *small)[0]["prompt"]
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    assert subprocess.check_output([sys.executable, "-c", BACKEND], cwd=home, env=environment, text=True).startswith(
+        str(site)
+    )
     assert sorted(site.rglob("*.json")) == before

@@ -24,7 +24,7 @@ app = typer.Typer(
 
 Given = dict[str, Any]
 _PROBLEM_HELP = "A built-in name, a file or a folder."
-OneProblem = Annotated[str, typer.Argument(metavar="PROBLEM", help="A built-in name or a file.")]
+OneProblem = Annotated[str, typer.Argument(metavar="PROBLEM", help="A built-in name, a region's name or a file.")]
 Problems = Annotated[list[str] | None, typer.Argument(metavar="PROBLEM...", help=_PROBLEM_HELP)]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Files = Annotated[
@@ -44,6 +44,30 @@ def run(
     from agent.cli.run import run
 
     raise typer.Exit(run(problems or [], resume, given, as_json))
+
+
+@app.command()
+@with_flags(
+    flags.FROZEN,
+    flags.SEARCH | {"max_minutes": ("N", "End after this long, even in a turn.")},
+    flags.JOBS,
+    flags.JUDGING,
+    flags.MODEL,
+)
+def optimize(
+    given: Given,
+    problem: Annotated[str, typer.Argument(metavar="FILE", help="A problem file that holds a whole network.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write the kernels as one file that patches it."),
+    ] = None,
+    max_parts: Annotated[int, typer.Option(metavar="N", help="How many regions are searched.")] = 8,
+    as_json: Json = False,
+) -> None:
+    """Find a network's regions, and keep the kernels that make it faster."""
+    from agent.cli.optimize import optimize
+
+    raise typer.Exit(optimize(problem, output, max_parts, given, as_json))
 
 
 @app.command("eval")
@@ -211,10 +235,10 @@ def cache(
 @app.command()
 @with_flags(flags.WORKSPACE)
 def problems(given: Given, as_json: Json = False) -> None:
-    """List the built-in problems."""
+    """List the built-in problems, and the workspace's regions."""
     from agent.cli.show import problems
 
-    raise typer.Exit(problems(as_json))
+    raise typer.Exit(problems(as_json, given))
 
 
 @app.command()

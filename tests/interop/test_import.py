@@ -66,7 +66,7 @@ import torch
 import torch.nn.functional as F
 def get_inputs(axes, device):
     return {"input": torch.ones(axes["F"], axes["half"], device=device), "lambda_": 3}
-def run(input, lambda_):
+def run(lambda_, input):
     return F.relu(input) * lambda_
 """
     described = definition(

@@ -95,7 +95,7 @@ class _Writer:
     def write(self) -> Converted:
         arguments, body = ", ".join(self._inputs.values()), "\n    ".join(self._input_lines())
         code = [
-            f"class Model(torch.nn.Module):\n    def forward(self, {arguments}):\n        return run({arguments})",
+            f"class Model(torch.nn.Module):\n    def forward(self, {arguments}):\n        return run({self._call()})",
             *(helper for name, helper in inputs.HELPERS.items() if f"{name}(" in body),
             f"def get_inputs():\n    {body}",
             "def get_init_inputs():\n    return []",
@@ -109,6 +109,13 @@ class _Writer:
         has_torch = re.search(r"^import torch$", self._reference, re.MULTILINE)
         head = f"{self._docstring()}\n\n{self._reference}" + ("" if has_torch else "\n\n\nimport torch")
         return Converted("\n\n\n".join([head, settings, *code]) + "\n", axes, self._notes)
+
+    def _call(self) -> str:
+        """In run()'s own order where the names show it, since a tool may have sorted the definition's keys."""
+        [*_, run] = (n for n in parse(self._reference).body if isinstance(n, ast.FunctionDef) and n.name == "run")
+        parameters = [argument.arg for argument in (*run.args.posonlyargs, *run.args.args)]
+        order = parameters if set(parameters) == set(self._inputs) else list(self._inputs)
+        return ", ".join(self._inputs[name] for name in order)
 
     def _docstring(self) -> str:
         definition = self._definition
