@@ -1,6 +1,5 @@
 """Estimates how much time a kernel could recover in a region: what its baseline takes, less what the device needs."""
 
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -42,7 +41,7 @@ class Costs:
             for _ in range(_RUNS):
                 graph.replay(call, timed)
             for node, own in readings.items():
-                call.steps[node].ms = statistics.median(reading() for reading in own)
+                call.steps[node].ms = min(reading() for reading in own)
 
     def ms(self, work: Callable[[], Any]) -> float:
         return min(self._timed(work)[1]() for _ in range(_RUNS + 1))

@@ -125,7 +125,8 @@ def _is_method_of_module(value: Any) -> bool:
 def _attributes(value: Any) -> dict[str, Any] | None:
     """None for anything but a module or a plain object of the user's or of a library's, such as a cache."""
     kind = type(value)
-    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names and kind is not SimpleNamespace
+    in_standard_library = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    is_standard = in_standard_library and not isinstance(value, SimpleNamespace | nn.Module)
     if is_standard or isinstance(value, (torch.Tensor, type, ModuleType, dict, list, tuple, *_COPIED_WHOLE)):
         return None
     slots = {name: getattr(value, name) for name in copyreg._slotnames(kind) if hasattr(value, name)}  # type: ignore[attr-defined]
