@@ -142,7 +142,7 @@ def show(
 
 
 @app.command()
-@with_flags(flags.JUDGING)
+@with_flags(flags.JUDGING, flags.FROZEN)
 def export(
     given: Given,
     problem: Annotated[str, typer.Argument(metavar="PROBLEM", help="A built-in name, a file, or a solution's path.")],
@@ -163,7 +163,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a stored kernel as one file that patches your module."""
-    if style not in ("patch", "solution"):
+    if style not in ("patch", "solution", "kernels"):
         raise UsageError(f"--format {style}: it must be patch, solution or kernels.")
     if style == "solution":
         from agent.cli.export_solution import export_solution
@@ -171,7 +171,7 @@ def export(
         raise typer.Exit(export_solution(problem, output, shape or [], given, as_json))
     from agent.cli.export import export
 
-    raise typer.Exit(export(problem, output, shape or [], given, as_json))
+    raise typer.Exit(export(problem, output, shape or [], given, as_json, as_repository=style == "kernels"))
 
 
 @app.command()

@@ -140,6 +140,16 @@ def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers()), **attributes}
 
 
+def _materialise(model: nn.Module, signature: Signature) -> None:
+    """Lazy layers get their weights at the first call of the problem's own forward()."""
+    problem = load_source(signature.problem)
+    reference = model if type(model) is problem.Model else problem.Model(*problem.get_init_inputs() or [])
+    reference.eval()(*problem.get_inputs())
+    if reference is not model:
+        model.load_state_dict(reference.state_dict(), strict=False)
+    model.train()
+
+
 class Block:
     def __init__(self, signature: Signature, device: torch.device) -> None:
         self.signature, self.device = signature, device
@@ -166,7 +176,10 @@ class Block:
             torch.default_generator.manual_seed(CONSTRUCTION_SEED)
             arguments = make_arguments() or []
             torch.default_generator.manual_seed(CONSTRUCTION_SEED)
-            model = factory(*arguments).to(dtype=self.signature.dtype).requires_grad_(False)
+            model = factory(*arguments)
+            if any(map(nn.parameter.is_lazy, weights_of(model).values())):
+                _materialise(model, self.signature)
+            model.to(dtype=self.signature.dtype).requires_grad_(False)
         for module in model.modules():
             if isinstance(module, nn.modules.dropout._DropoutNd):
                 module.p = 0.0

@@ -1,5 +1,6 @@
 """`export` from the command line, and the exported file as its users meet it."""
 
+import ast
 import copy
 import importlib.util
 import io
@@ -10,6 +11,7 @@ import sysconfig
 import textwrap
 import venv
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -83,6 +85,12 @@ def models(workspace, fast):
     return plain.eval(), fast.patch(copy.deepcopy(plain))
 
 
+@pytest.fixture(autouse=True)
+def warnings_not_yet_given(fast):
+    for launcher in fast.LAUNCHERS.values():
+        launcher._warned.clear()
+
+
 def fused(model, x):
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", "Running the original")
@@ -154,11 +162,15 @@ def test_training_takes_the_original_path_and_inference_follows_it(models):
         (lambda model: None, torch.randn(7, 16), "shapes"),
         (lambda model: None, torch.randn(16, 8).T, "layouts"),
         (lambda model: model.double(), torch.randn(8, 16).double(), "types"),
-        (lambda model: model.norm.train(), torch.randn(8, 16), "eval mode"),
+        (lambda model: model.norm.train(), torch.randn(8, 16), "does not compute"),
         (lambda model: setattr(model, "gain", 3.0), torch.randn(8, 16), "settings"),
-        (lambda model: setattr(model, "drop", nn.ReLU()), torch.randn(8, 16), "replaced"),
+        (lambda model: setattr(model, "drop", nn.ReLU()), torch.randn(8, 16), "does not compute"),
         (lambda model: model.mask.logical_not_(), torch.randn(8, 16), "other values of mask"),
-        (lambda model: model.norm.register_forward_hook(lambda *given: given[2] * 2), torch.randn(8, 16), "hook"),
+        (
+            lambda model: model.norm.register_forward_hook(lambda *given: given[2] * 2),
+            torch.randn(8, 16),
+            "does not compute",
+        ),
     ],
 )
 def test_outside_what_was_verified_it_falls_back_and_warns_once(models, change, x, reason):
@@ -183,39 +195,36 @@ def test_gradients_autocast_and_precision(models):
 
 
 def test_another_architecture(models, monkeypatch):
+    torch.compiler.reset()
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "Z14")
     with torch.no_grad():
         assert_falls_back(*models, torch.randn(8, 16), "this is Z14")
+    torch.compiler.reset()
 
 
-def test_a_module_with_the_same_layers_and_another_forward(workspace, fast):
-    class Other(load(workspace / "block.py").Model):
-        def forward(self, x):
-            return {"y": super().forward(x)["y"] * 1.01, "count": 2}
-
-    plain = Other(16, 2.0).eval()
+@pytest.mark.parametrize(
+    "edit",
+    [("torch.tanh(", "torch.sin("), (".masked_fill(self.mask, 0)", ""), ("self.linear(x)", "self.linear(x.relu())")],
+)
+def test_a_module_with_the_same_layers_and_another_forward(fast, edit):
+    exec(PROBLEM.replace(*edit), scope := {})
+    plain = scope["Model"](16, 2.0).eval()
     with torch.no_grad():
         assert_falls_back(plain, fast.patch(copy.deepcopy(plain)), torch.randn(8, 16), "does not compute")
-
-
-def test_a_module_that_does_not_fit_is_left_alone(workspace, fast):
-    model = load(workspace / "block.py").Model(16, 1.5)
-    with pytest.warns(fast.FallbackWarning, match=r"gain=1\.5, not 2\.0"):
-        assert "forward" not in vars(fast.patch(model))
 
 
 def test_it_finds_the_module_inside_a_larger_one(models, fast):
     plain = models[0]
     outer, x = fast.patch(nn.Sequential(nn.ReLU(), copy.deepcopy(plain))), torch.randn(8, 16)
     torch.testing.assert_close(fused(outer, x), plain(x.relu()))
+    torch.testing.assert_close(fused(outer[1], x), plain(x))
 
 
 def test_copies_use_their_own_weights(models):
     x = torch.randn(8, 16)
     for model in (copies := [copy.deepcopy(model) for model in models]):
         nn.init.ones_(model.linear.bias)
-    with torch.no_grad():
-        assert_falls_back(*copies, x, "copy")
+    torch.testing.assert_close(fused(copies[1], x), copies[0](x))
 
 
 def test_a_saved_model_loads_without_the_file(workspace, fast):
@@ -239,7 +248,26 @@ def test_under_torch_compile(models):
         for model in models:  # compiled code does not see this change, but the operator does
             model.mask.logical_not_()
         assert_falls_back(plain, compiled, torch.randn(8, 16), "mask")
-    assert_falls_back(plain.train(), compiled.train(), torch.randn(8, 16), "eval mode")
+    assert_falls_back(plain.train(), compiled.train(), torch.randn(8, 16), "does not compute")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export_gives_a_program_without_the_kernels(models, fast, strict):
+    plain, patched = models
+    x = torch.randn(8, 16)
+    for each in fast._PATCHES:
+        each.warned_when_compiled.clear()
+    with torch.no_grad(), pytest.warns(fast.FallbackWarning, match="torch.export"):
+        program = torch.export.export(patched, (x,), strict=strict)
+    assert "fused" not in str(program.graph)
+    torch.testing.assert_close(program.module()(x), plain(x))
+
+
+def test_the_joined_modules_define_no_name_twice(workspace):
+    body = ast.parse((workspace / "fast.py").read_text()).body
+    names = [each.name for each in body if isinstance(each, ast.FunctionDef | ast.ClassDef)]
+    names += [ast.unparse(each.targets[0]) for each in body if isinstance(each, ast.Assign)]
+    assert [name for name, count in Counter(names).items() if count > 1] == ["patch"]  # which the file wraps
 
 
 def test_loaded_by_its_path_it_still_compiles(workspace, models):
@@ -288,7 +316,7 @@ def test_a_models_kernel_with_other_names_and_awkward_text(tmp_path):
     done = fusewright("export", "scale.py", "-o", "out/fast.py", *QUICK, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     (exported,) = load(tmp_path / "out/fast.py").KERNELS
-    assert (exported.source, exported.partners) == (kernel, {"scale": "factor"})
+    assert (exported.source, exported.renamed) == (kernel, {"scale": "factor"})
 
 
 @pytest.mark.parametrize(

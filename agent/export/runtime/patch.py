@@ -17,11 +17,12 @@ from torch import fx, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from agent.export.runtime.kernels import Kernel
-from agent.export.runtime.launchers import warn_of_fallback
+from agent.export.runtime.launchers import launcher_of, warn_of_fallback
 from agent.export.runtime.splicing import Decision, splice
 
 _DYNAMO_SETTINGS = {"recompile_limit": 64, "skip_nnmodule_hook_guards": False, "suppress_errors": True}
 _NOT_FOUND = "it does not compute what any of the kernels was verified against"
+_NOT_EXPORTED = "torch.export can't carry the kernels, so the program holds PyTorch's own operators"
 _STEPS_ASIDE = "torch.compile is faster without the kernel"
 _PATCHES: list["_Patch"] = []
 _running = threading.local()  # `decisions` holds those of the graphs that this thread's call has run
@@ -35,7 +36,20 @@ def patch(model: nn.Module, kernels: Sequence[Kernel], frozen: bool = False) -> 
         globals().pop("__name__", None)  # this file was loaded by its path, so torch.compile must not import it by name
     if not kernels:
         return model
-    owner = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    root, warned = getattr(model, "_orig_mod", model), set[str]()  # inside torch.compile's wrapper
+    # A module that may be a whole block is patched too, for when it is called directly or after a graph break.
+    blocks = {_weight_sizes(launcher_of(kernel, torch.device("cpu")).block.model) for kernel in kernels} - {()}
+    for module in root.modules():
+        if module is root or (not isinstance(module, torch.jit.ScriptModule) and _weight_sizes(module) in blocks):
+            _patch_forward(module, kernels, frozen, warned)
+    return model
+
+
+def _weight_sizes(module: nn.Module) -> tuple[int, ...]:
+    return tuple(sorted(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight)))
+
+
+def _patch_forward(owner: nn.Module, kernels: Sequence[Kernel], frozen: bool, warned: set[str]) -> None:
     earlier = getattr(owner.forward, "__func__", None)
     if earlier is None or owner.forward.__self__ is not owner:  # type: ignore[attr-defined]
         replaced = owner.forward
@@ -46,7 +60,7 @@ def patch(model: nn.Module, kernels: Sequence[Kernel], frozen: bool = False) -> 
     shared = (each for each in _PATCHES if (each.original, each.kernels, each.frozen) == (original, all_kernels, False))
     if frozen or not (patched := next(shared, None)):  # graphs take weights as inputs, so equal modules share them
         patched = _Patch(original, all_kernels, frozen)
-    number, warned, decisions = _PATCHES.index(patched), set[str](), list[Decision]()
+    number, decisions = _PATCHES.index(patched), list[Decision]()
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -57,7 +71,6 @@ def patch(model: nn.Module, kernels: Sequence[Kernel], frozen: bool = False) -> 
     forward.__code__ = forward.__code__.replace()  # torch.compile keeps only a few graphs for one code object
     vars(forward).update(__wrapped__=original, unpatched=original, kernels=all_kernels, decisions=decisions)
     owner.forward = MethodType(forward, owner)
-    return model
 
 
 def decisions_of(model: nn.Module) -> list[Decision]:
@@ -134,7 +147,7 @@ _dynamo_settings = lru_cache(_SharedSettings)
 
 def _objection_to_capture(module: nn.Module) -> str:
     if torch.compiler.is_exporting():
-        return "an exported program can't hold the kernels, and would not load without them"
+        return _NOT_EXPORTED
     traced = torch.jit.is_tracing() or torch.compiler.is_compiling() or fx._symbolic_trace.is_fx_symbolic_tracing()
     if traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "it is being traced or transformed"
@@ -148,6 +161,8 @@ def _fallbacks(decisions: list[Decision], training: bool, kernels: list[Kernel],
         in_use = {each.kernel for each in decisions if each.replaced}  # what only resembles these is no news
         missed = [each for each in decisions if each.unexpected or each.kernel not in in_use]
         return [(each.region, each.reason) for each in missed if each.reason != _STEPS_ASIDE]
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return [(name, f"under autocast {_NOT_FOUND}")]
     in_other_mode = training and not any(kernel.signature.training for kernel in kernels)
     return [(name, "the kernels were verified in eval mode" if in_other_mode else _NOT_FOUND)]
 
@@ -164,9 +179,10 @@ def _splice_before_backend(number: int) -> bool:
     """Runs while Dynamo traces."""
     output, patched = InstructionTranslator.current_tx().output, _PATCHES[number]
     backend: Any = output.compiler_fn
+    spliced = getattr(backend, "spliced", [])
     if output.export or torch.compiler.is_exporting():
-        warn_of_fallback("the model", "an exported program can't hold the kernels, and would not load without them")
-    elif patched not in getattr(backend, "patches", ()):
+        _warn_once([("the model", _NOT_EXPORTED)], patched.warned_when_compiled)
+    elif getattr(_running, "decisions", None) is None and patched.kernels not in spliced:  # else another patch does it
 
         def splicing(graph: fx.GraphModule, inputs: Any) -> Any:
             kernels = [(kernel, "" if kernel.when_compiled else _STEPS_ASIDE) for kernel in patched.kernels]
@@ -174,6 +190,6 @@ def _splice_before_backend(number: int) -> bool:
             _warn_once(_fallbacks(decisions, False, patched.kernels, "the model"), patched.warned_when_compiled)
             return backend(graph, inputs)
 
-        vars(splicing)["patches"] = [*getattr(backend, "patches", ()), patched]
+        vars(splicing)["spliced"] = [*spliced, patched.kernels]
         output.compiler_fn = splicing
     return True

@@ -1,0 +1,122 @@
+"""One network under one compiler, in a process of its own, so that its memory and its caches are its own too."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+from agent.model.state import tensors_in
+from agent.model.timings import Variant
+from torch._inductor.runtime.benchmarking import benchmarker
+
+from agent.model.backend import backend, replacements
+from agent.model.checking import Truth
+from agent.model.subject import Subject
+from benchmarks.networks.workloads import maker_of
+from evaluator.device.gpu_lock import Claim, GpuLock
+
+OURS = "fusewright"
+_WARM_UP_CALLS = 4  # a CUDA graph is recorded at the second or third
+
+
+@contextmanager
+def holding(gpu: str, claim: Claim) -> Iterator[None]:
+    with closing(GpuLock(gpu)) as lock:
+        lock.claim(claim)
+        yield
+
+
+class Contestant:
+    def __init__(self, network: str, compiler: str, frozen: bool, workspace: str | None, cache: str | None) -> None:
+        if cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        torch._inductor.config.freezing = frozen
+        self.gpu = str(torch.cuda.get_device_properties(0).uuid)
+        torch.manual_seed(0)
+        make = maker_of(network)
+        with torch.device("cuda"):
+            self._workload = make()
+        if compiler == OURS:
+            options: Any = {"mode": "reduce-overhead", "frozen": frozen, "workspace": workspace}
+            self._compiled = torch.compile(self._workload.model, backend=backend, options=options)
+        else:
+            self._compiled = torch.compile(self._workload.model, mode=compiler)
+        self._queued_seconds = 0.0
+        if compiler == "max-autotune":
+            vars(benchmarker)["benchmark_gpu"] = self._alone(benchmarker.benchmark_gpu)
+
+    def warm_up(self) -> dict[str, Any]:
+        start = time.perf_counter()
+        self._call()
+        torch.cuda.synchronize()
+        first_result = time.perf_counter() - start - self._queued_seconds
+        for _ in range(_WARM_UP_CALLS):
+            self._call()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # what stays is the weights, the inputs and the CUDA graph's pool
+        return {
+            "gpu": self.gpu,
+            "card": torch.cuda.get_device_name(),
+            "first_result_s": first_result,
+            "memory_mib": torch.cuda.memory_reserved() >> 20,
+            "replaced": dict(Counter(each.kernel for each in replacements() if each.replaced)),
+            "left": [str(each) for each in replacements() if not each.replaced],
+        }
+
+    def milliseconds(self, calls: int) -> float:
+        self._call()  # the GPU has been another process's
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(calls):
+            self._call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / calls
+
+    def objection(self) -> str:
+        """By the judge's tolerance against the whole network in float64. A training step has no kernels to check."""
+        if self._workload.trains:
+            return ""
+        subject = Subject(self._workload.model, self._workload.args, self._workload.kwargs)
+        with holding(self.gpu, "exclusive"), torch.no_grad():  # exclusive, since float64 takes much memory
+            objection = Truth(subject).objection(Variant(self._workload.model, self._compiled))
+            torch.cuda.empty_cache()
+        return objection
+
+    def _call(self) -> None:
+        workload = self._workload
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.set_grad_enabled(workload.trains):
+            output = self._compiled(*workload.args, **workload.kwargs)
+            if workload.trains:
+                tensors_in(output)[0].float().square().mean().backward()
+                workload.model.zero_grad()
+
+    def _alone(self, benchmark: Callable[..., Any]) -> Callable[..., Any]:
+        """Autotuning on a busy GPU would choose badly, and so weaken the baseline."""
+
+        @wraps(benchmark)
+        def locked(*args: Any, **kwargs: Any) -> Any:
+            asked = time.perf_counter()
+            with holding(self.gpu, "exclusive"):
+                self._queued_seconds += time.perf_counter() - asked
+                return benchmark(*args, **kwargs)
+
+        return locked
+
+
+_contestant: Contestant | None = None
+
+
+def start(*arguments: Any) -> dict[str, Any]:
+    global _contestant
+    _contestant = Contestant(*arguments)
+    return _contestant.warm_up()
+
+
+def ask(method: str, *arguments: Any) -> Any:
+    return getattr(_contestant, method)(*arguments)
