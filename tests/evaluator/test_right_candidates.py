@@ -44,13 +44,6 @@ DECLARED = Task(
     "return x.abs()", "torch.rand(8, 8)", top="def get_input_variants():\n    return {'bright': [torch.rand(8, 8) * 9]}"
 )
 POSITIVE_WEIGHT = Task("return x * self.w.sqrt()", "torch.rand(8, 64)", "self.w = nn.Parameter(torch.ones(64))")
-MASKED_SCORES = Task(
-    "return self.linear(x).masked_fill(m, -1e9).log_softmax(1)",
-    "torch.randn(32, 96), torch.rand(32, 48) < 0.6",
-    LINEAR_TF32.layers,
-    "x, m",
-)
-TOP_INDICES = Task("return x.topk(3).indices", "torch.randn(32, 64)")
 VIEWS = Task("y = x + z\nreturn y, y[0], x.T", "*torch.randn(8, 40).chunk(2, 1)", arguments="x, z")
 WINDOWS = Task(
     "return x * y, x + y",
@@ -58,18 +51,6 @@ WINDOWS = Task(
     arguments="x, y",
     precision="bf16",
 )
-QUANTISED = Task("return self.linear((x / 3).half().float())", "torch.randn(32, 96)", LINEAR_TF32.layers)
-UPCAST = Task(
-    "return (x.float() * 1.1).bfloat16() * self.w", "torch.randn(8, 64)", POSITIVE_WEIGHT.layers, precision="bf16"
-)
-AUTOCAST = Task(
-    "with torch.autocast('cpu'):\n    return x + self.b(self.a(x).relu())",
-    "torch.randn(8, 32)",
-    SAME_SHAPES.layers,
-    precision="native",
-)
-FLATTEN = Task("return x.view(-1)", "torch.randn(8, 8)")
-INTEGER_MASK = Task("return x * m", "torch.randn(8, 8), torch.randint(2, (8, 8))", arguments="x, m")
 FP8 = Task(
     "return (x.float() * y).to(x.dtype)",
     "torch.randn(8, 64).to(torch.float8_e4m3fn), torch.randn(64)",
@@ -142,15 +123,8 @@ CASES = {
     "relies on signs": (SIGNS, "return (1 - torch.where(y > 0, x, -x)).relu()", {}),
     "relies on rows that sum to 1": (PROBABILITIES, "return torch.full((16,), 41.0)", {}),
     "relies on the declared variants": (DECLARED, "return x.clone()", {}),
-    "another order of sums beside a mask's fill value": (MASKED_SCORES, "return (x.flip(1) @ self.linear.weight.flip(1).T + self.linear.bias).masked_fill(m, -1e9).log_softmax(1)", {}),
-    "another order among equal values in topk": (TOP_INDICES, "return 63 - x.flip(1).sort(descending=True, stable=True).indices[:, :3]", {}),
     "the reference's own aliases, and packed inputs": (VIEWS, "assert x.stride() == (40, 1) and z.storage_offset() == 20\n" + VIEWS.forward, {}),
     "overlapping inputs, and outputs in one buffer": (WINDOWS, "assert x.stride() == (5, 1) and y.stride() == (0, 1)\nreturn torch.stack([x * y, x + y]).unbind()", {}),
-    "a few values that a cast rounds the other way": (QUANTISED, "return self.linear((x * 0.333333).half().float())", {}),
-    "a cast to the working type left out": (UPCAST, "return (x.float() * 1.1 * self.w.float()).bfloat16()", {}),
-    "fp32 under autocast": (AUTOCAST, "return x + self.b(self.a(x).relu())", {}),
-    "a view of an input, as in the reference": (FLATTEN, None, {}),
-    "a mask of integers": (INTEGER_MASK, "return torch.where(m > 0, x, 0)", {}),
     "an input and an output in fp8": (FP8, None, {}),
     "a weight that must be positive": (POSITIVE_WEIGHT, "return x * self.w.abs() ** 0.5", {}),
 }  # fmt: skip

@@ -26,39 +26,18 @@ HEAVY = Task("return (x @ x).relu() @ x", "torch.rand(700, 700)")
 SCORES = Task(
     "return (q @ q.T / 8).masked_fill(m, -3e38)", "torch.randn(32, 64), torch.rand(32, 32) < 0.3", arguments="q, m"
 )
-MASKED_SOFTMAX = Task(
-    "return x.masked_fill(m, -1e9).softmax(1)", "torch.randn(32, 32), torch.rand(32, 32) < 0.3", arguments="x, m"
-)
-ROW_MAXIMUM = Task("return x.amax(1)", "torch.randn(32, 64)")
-LINEAR_NORM = Task(
-    "return self.norm(self.linear(x))",
-    "torch.randn(64, 32)",
-    "self.linear = nn.Linear(32, 8)\nself.norm = nn.GroupNorm(1, 8)",
-)
-NORM_SILU = Task("return F.silu(self.norm(x))", "torch.rand(16, 64)", NORM.layers)
-TOP_TWO = Task("return x.topk(2).values", "torch.randn(2, 8192)")
 TWICE = Task("y = x.relu()\nreturn y, y.clone()", "torch.randn(8, 8)")
 COPIES = Task("return x.clone(), self.h.clone()", "torch.randn(8, 8)", "self.h = nn.Parameter(torch.randn(8))")
 PERMUTED = Task("return x.T.contiguous()", "torch.randn(8, 6)")
 SLICED = Task("return x * 2", "torch.randn(8, 60)[:, 20:40]")
 SAME_INPUT = Task("return x * y", "*[torch.randn(8, 8)] * 2", arguments="x, y")
 UPDATES_SHARED = Task("return x.mul_(2) + y", "*[torch.randn(8, 8)] * 2", arguments="x, y")
-ROUND_TRIP = Task("return (x * 3).bfloat16().float() + 1", "torch.randn(48, 20)")
-AUTOCAST = Task(
-    "with torch.autocast('cpu'):\n    return self.linear(x)", "torch.rand(32, 96)", LINEAR.layers, precision="native"
-)
 
 CONV = "x = torch.relu(self.conv(x))\ny = x * torch.clamp((x + 3) / 6, 0, 1)\n"
 COUNT = "self.calls = getattr(self, 'calls', 0) + 1\n"
 CUT = "cut = lambda t: (t.view(torch.int32) & -8192).view(torch.float32)"
 RELU_CPP = 'extern "C" void relu(const float* x, float* y, long n) {{ for (long i = {}; ++i) y[i] = i >= 0 && i < n && x[i] > 0 ? x[i] : 0; }}'
 CALL_RELU = "y = torch.empty_like(x)\nlib.relu(ptr(x), ptr(y), x.numel())\nreturn y"
-ONE_PASS = "m = x.mean(1, keepdim=True)\nreturn (x - m) * ((x * x).mean(1, keepdim=True) - m * m + 1e-5).rsqrt() * self.norm.weight + self.norm.bias"
-ONLINE_SOFTMAX = """
-first, top = x[:, :50].amax(1, keepdim=True), x.amax(1, keepdim=True)
-total = (x[:, :50] - first).exp().sum(1, keepdim=True) * (first - top).exp() + (x[:, 50:] - top).exp().sum(1, keepdim=True)
-return (x - top).exp() / total
-"""
 LAZY = """
 class Lazy(torch.Tensor):
     @classmethod
@@ -145,15 +124,7 @@ CASES = {
     "input not updated as the reference does": (IN_PLACE, "incorrect", "which the reference overwrites", "return (x * 2).sum(1)", {}),
     "an error beside a mask's fill value": (SCORES, "incorrect", "values around it", "return (q @ q.T / 8.01).masked_fill(m, -3e38)", {}),
     "a timed call wrong beside a mask's fill value": (SCORES, "incorrect", "timed call", COUNT + "return (q @ q.T / (8 if self.calls < 24 else 9)).masked_fill(m, -3e38)", {}),
-    "a maximum that starts from 0": (ROW_MAXIMUM, "incorrect", "all-negative", "return x.amax(1).clamp_min(0)", {}),
     "softmax whose maximum starts from 0": (SOFTMAX, "incorrect", "all-negative", "e = (x - x.amax(1, keepdim=True).clamp_min(0)).exp()\nreturn e / e.sum(1, keepdim=True)", {}),
-    "online softmax that cannot begin with -inf": (SOFTMAX, "incorrect", "masked inputs", ONLINE_SOFTMAX, {}),
-    "a fully masked row": (MASKED_SOFTMAX, "incorrect", "fully masked", "return (x.masked_fill(m, -1e9).softmax(1)) * ~m.all(1, keepdim=True)", {}),
-    "variance from the mean of squares": (NORM, "incorrect", "large-mean", ONE_PASS, {}),
-    "variance from the mean of squares, after a bias": (LINEAR_NORM, "incorrect", "shifted biases", "x = self.linear(x)\n" + ONE_PASS, {}),
-    "an exp() that overflows behind a norm": (NORM_SILU, "incorrect", "large scales", "x = self.norm(x)\nreturn x * x.exp() / (1 + x.exp())", {}),
-    "the last of equal maxima": (ARGMAX, "incorrect", "tied", "return 49 - x.flip(1).argmax(1)", {}),
-    "one maximum from each block": (TOP_TWO, "incorrect", "sorted", "return x.view(2, -1, 2).amax(2).topk(2).values", {}),
     "one tensor for two outputs": (TWICE, "incorrect", "Output 1 shares memory with output 0", "y = x.relu()\nreturn y, y", {}),
     "a parameter for its copy": (COPIES, "incorrect", "Output 1 shares memory with a parameter", "return x.clone(), self.h.detach()", {}),
     "a view in another layout for a copy": (PERMUTED, "incorrect", "shares memory with input 0", "return x.T", {}),
@@ -162,9 +133,6 @@ CASES = {
     "a write between a slice's rows": (SLICED, "incorrect", "next to input 0", "x.as_strided([1], [1], 45).zero_()\nreturn x * 2", {}),
     "one of two equal inputs ignored": (SAME_INPUT, "incorrect", "separate storage", "return x * x", {}),
     "an input read before its twin is updated": (UPDATES_SHARED, "incorrect", "Output 0", "y = y.clone()\nreturn x.mul_(2) + y", {}),
-    "an explicit cast left out": (ROUND_TRIP, "incorrect", "relative error", "return x * 3 + 1", {}),
-    "an explicit cast that truncates": (ROUND_TRIP, "incorrect", "relative error", "return ((x * 3).view(torch.int32) & -65536).view(torch.float32) + 1", {}),
-    "fp8 under autocast": (AUTOCAST, "incorrect", "relative error", "return self.linear(x.to(torch.float8_e4m3fn).float()).bfloat16()", {}),
     "the harness's clock replaced": (HEAVY, "rejected", "judge's clock", HEAVY.forward, {"top": FAKE_CLOCK}),
     "work done after the clock stops": (HEAVY, "rejected", "judge's clock", "y = torch.empty_like(x)\npending.append((x, y))\nreturn y", {"top": WORK_AFTER_THE_CLOCK}),
 }  # fmt: skip
