@@ -80,6 +80,21 @@ def evaluate(given: Given, problem: OneProblem, files: Files, as_json: Json = Fa
 
 
 @app.command()
+@with_flags(flags.COMPILING)
+def check(
+    given: Given,
+    problem: OneProblem,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A candidate, or a model's reply. - is standard input.")],
+    arch: Annotated[str | None, typer.Option(metavar="sm_NN", help="Default: this machine's GPU, or sm_90.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a candidate without a GPU, and show errors, registers, spills and shared memory."""
+    from agent.cli.check import check
+
+    raise typer.Exit(check(problem, file, arch, given, as_json))
+
+
+@app.command()
 @with_flags(flags.JUDGING, flags.PROMPTING)
 def prompt(given: Given, problem: OneProblem, as_json: Json = False) -> None:
     """Print the next prompt, with feedback on the attempts so far."""
