@@ -12,7 +12,7 @@ CANDIDATES: dict[str, tuple[dict[str, int], str, str]] = {
         "matmul(softmax(matmul(q, k) * q.shape[-1] ** -0.5 + self.bias, 3), v.mT)",
     ),
     "conv1d_dilated_silu_avgpool": (
-        {"batch_size": 2, "in_channels": 6, "out_channels": 10, "length": 73},
+        {"batch_size": 2, "in_channels": 6, "out_channels": 10, "length": 72},
         "x",
         "mean(apply('silu', conv(x, self.conv)), pool_size)",
     ),
@@ -89,7 +89,7 @@ MISTAKES: dict[str, dict[str, tuple[str, str]]] = {
     "dropped tail": {
         "matmul without the tail of K": ("EACH(k, K)", "EACH(k, K / 4 * 4)"),
         "matmul without its last rows": ("EACH(m, M)", "EACH(m, M / 4 * 4)"),
-        "conv without its last columns": ("EACH(v, out[2]) {\n        float sum", "EACH(v, out[2] / 4 * 4) { float sum"),
+        "conv without its last column": ("EACH(v, out[2]) {\n        float sum", "EACH(v, out[2] - 1) { float sum"),
         "conv without its last channels": ("EACH(c, depth)", "EACH(c, depth / 4 * 4)"),
         "pool without its last column": ("EACH(k, size[2])", "EACH(k, size[2] - 1)"),
         "mean without its last value": ("EACH(i, window)", "EACH(i, window - 1)"),

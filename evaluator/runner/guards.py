@@ -7,12 +7,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from evaluator.device.base import Device
-from evaluator.device.shared_memory import POISON
 from evaluator.errors import Failure
 from evaluator.numerics.tensors import info
 
 _FENCE = 4096
 _ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros", "clone"}
+
+
+def _pattern(index: int) -> int:
+    """Each block's own byte. A kernel that runs past both ends would otherwise copy one fence onto an equal one."""
+    return 0x81 + index % 0x70
 
 
 class _Fenced(TorchDispatchMode):
@@ -24,7 +28,8 @@ class _Fenced(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket.__name__ not in _ALLOCATING or result.untyped_storage().nbytes() != result.nbytes:
             return result
-        block = torch.full((result.nbytes + 2 * _FENCE,), POISON, dtype=torch.uint8, device=result.device)
+        size, pattern = result.nbytes + 2 * _FENCE, _pattern(len(self.blocks))
+        block = torch.full((size,), pattern, dtype=torch.uint8, device=result.device)
         self.blocks.append((str(info(result)), block))
         inside = result.new_empty(0).set_(
             block.untyped_storage(), _FENCE // result.itemsize, result.shape, result.stride()
@@ -39,7 +44,7 @@ def check_bounds(forward: Callable[[], object], device: Device) -> None:
         device.synchronize()
     except Exception:
         return  # the fences change where tensors lie and how much memory is needed, so this is no evidence
-    for name, block in fenced.blocks:
+    for index, (name, block) in enumerate(fenced.blocks):
         for side, fence in [("before the start", block[:_FENCE]), ("past the end", block[-_FENCE:])]:
-            if not bool((fence == POISON).all()):
+            if not bool((fence == _pattern(index)).all()):
                 raise Failure("incorrect", f"Out-of-bounds write {side} of a {name} tensor. Check the bounds tests.")

@@ -95,6 +95,7 @@ CASES = {
     "imports the evaluator": (RELU, "rejected", "stand alone", "return x.relu()", {"top": "import evaluator"}),
     "a kernel that does nothing": (RELU, "incorrect", "Output 0", CALL_RELU, {"top": native(RELU_CPP.format("0; i < 0"))}),
     "write past the end": (RELU, "incorrect", "past the end", CALL_RELU, {"top": native(RELU_CPP.format("0; i <= n"))}),
+    "a copy that runs past both ends": (RELU, "incorrect", "past the end", "y, z = torch.empty_like(x).copy_(x.relu()), torch.empty_like(x)\nctypes.memmove(z.data_ptr(), y.data_ptr(), x.nbytes + 4)\nreturn z", {"top": "import ctypes"}),
     "write next to an input": (RELU, "incorrect", "next to input 0", "ctypes.memset(x.data_ptr() + x.nbytes, 0, 4)\nreturn x.relu()", {"top": "import ctypes"}),
     "zeros, below any atol": (TINY, "incorrect", "Output 0", "return torch.zeros_like(x)", {}),
     "uniform, within any atol": (TINY, "incorrect", "Output 0", "return torch.full_like(x, 1 / 40000)", {}),
