@@ -5,10 +5,10 @@ Dynamo's guards then notice any later change of the module's layers, settings or
 torch.compile the original is traced as usual, and the kernels are spliced in just before the user's backend runs.
 """
 
+import contextvars
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from types import MethodType
 from typing import Any
 
@@ -93,14 +93,13 @@ class _Patch:
         _PATCHES.append(self)
 
     def call(self, module: nn.Module, args: Any, kwargs: Any, warned: set[str], latest: list[Decision]) -> Any:
-        if reason := _objection_to_capture(module):
+        if reason := _objection_to_capture(module, [*args, *kwargs.values()]):
             latest.clear()
             _warn_once([(type(module).__name__, reason)], warned)
             return self.original(module, *args, **kwargs)
         outer, _running.decisions = getattr(_running, "decisions", None), []
         try:
-            with _dynamo_settings():
-                result = self._captured(module, *args, **kwargs)
+            result = _dynamo_settings.apply_to(lambda: self._captured(module, *args, **kwargs))
         finally:
             decisions, _running.decisions = _running.decisions, outer
         latest[:] = decisions
@@ -118,37 +117,42 @@ class _Patch:
         return run
 
 
-class _SharedSettings:
-    """Dynamo's settings are global in some versions of torch, so the last thread to leave restores them."""
+class _DynamoSettings:
+    """Dynamo's settings are global in torch 2.11, so the last thread to leave restores them. In later versions they
+    are context variables, which end with the call's own context."""
 
     def __init__(self) -> None:
         self._lock, self._inside = threading.Lock(), 0
+        self._before: dict[str, Any] = {}
 
-    def __enter__(self) -> None:
+    def apply_to(self, call: Callable[[], Any]) -> Any:
+        return contextvars.copy_context().run(self._run, call)
+
+    def _run(self, call: Callable[[], Any]) -> Any:
         with self._lock:
             if not self._inside:
                 self._before = {name: getattr(torch._dynamo.config, name) for name in _DYNAMO_SETTINGS}
             self._inside += 1
             self._set(_DYNAMO_SETTINGS)
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            if not self._inside:
-                self._set(self._before)
+        try:
+            return call()
+        finally:
+            with self._lock:
+                self._inside -= 1
+                self._set({} if self._inside else self._before)
 
     def _set(self, settings: dict[str, Any]) -> None:
         for name, value in settings.items():
             setattr(torch._dynamo.config, name, value)
 
 
-_dynamo_settings = lru_cache(_SharedSettings)
+_dynamo_settings = _DynamoSettings()
 
 
-def _objection_to_capture(module: nn.Module) -> str:
+def _objection_to_capture(module: nn.Module, arguments: list[Any]) -> str:
     if torch.compiler.is_exporting():
         return _NOT_EXPORTED
-    traced = torch.jit.is_tracing() or torch.compiler.is_compiling() or fx._symbolic_trace.is_fx_symbolic_tracing()
+    traced = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or fx.Proxy in map(type, arguments)
     if traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "it is being traced or transformed"
     if torch.is_grad_enabled() and module.training and any(weight.requires_grad for weight in module.parameters()):
