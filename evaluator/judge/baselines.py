@@ -21,9 +21,10 @@ class Baselines:
         self.lost: dict[str, str] = {}
         worker = Worker(spawner)
         worker.start("evaluator.runner.runner:BaselineRunner", settings=reference.settings, problem=reference.problem)
+        self.runner = RunnerHandle(worker, stage)
+        self.runner.tell("load_libraries", cost=reference.cost)
         with stage.device.hold("shared"):
-            self.runner = RunnerHandle(worker, stage)
-            self.runner.call(reference.draw(new_seed()), 0)  # loads the libraries while others can still use the GPU
+            self.runner.call(reference.draw(new_seed()), 0)  # libraries plan their calls while others can still work
             self.runner.tell("release_memory")
         self.names: list[str] = list(dict.fromkeys(("eager", *reference.settings.baselines)))
         for name in self.names[1:]:
@@ -31,10 +32,12 @@ class Baselines:
 
     @cached_property
     def kernels(self) -> dict[str, list[KernelTime]]:
-        kernels = {
-            name: self.runner.ask("profile", list[KernelTime], inputs=self._slots(), seed=0, variant=name)
-            for name in self.names
-        }
+        self.runner.tell("start_profiler")
+        with self._stage.device.hold("shared"):
+            kernels = {
+                name: self.runner.ask("profile", list[KernelTime], inputs=self._slots(), seed=0, variant=name)
+                for name in self.names
+            }
         self.runner.tell("release_memory")
         return {name: found[:KERNELS_LISTED] for name, found in kernels.items()}
 

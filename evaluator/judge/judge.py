@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from evaluator.device import policy
-from evaluator.device.selection import open_device
+from evaluator.device.selection import load_libraries, open_device
 from evaluator.errors import Failure, FusewrightError, ProblemError
 from evaluator.facts import Description, Machine, TensorInfo
 from evaluator.judge import tools
@@ -55,7 +55,9 @@ class Judge:
         self._problem, self._settings, self._machine = problem, settings, machine
         self._device = open_device(settings.device)
         policy.apply_policy(settings)
-        self._spare_memory = self._check_memory()
+        cost = estimate(problem, settings).cost
+        self._spare_memory = self._check_memory(cost.judging_bytes)
+        load_libraries(self._device, cost)
         self._stated_size = stated_size(problem)
         self._reference = Reference(problem, settings, self._device)
         if not self._reference.repeats:
@@ -99,8 +101,9 @@ class Judge:
         """
         try:
             with CandidateWorker(self._spawner, candidate, self._settings, self._machine) as worker:
+                runner = RunnerHandle(worker, self._stage)
                 with self._sharing_device(worker):
-                    runner, inputs = RunnerHandle(worker, self._stage), self._reference.draw(new_seed())
+                    inputs = self._reference.draw(new_seed())
                     runner.call(inputs, 0)
                 report_progress("timing the tunable combinations")
                 with self._device.hold("exclusive"):
@@ -121,6 +124,7 @@ class Judge:
         def call(runner: RunnerHandle) -> None:
             stages = (self._range.stage_at(values, self._stage) for values in sizes if self._range)
             for stage in stages if sizes else [self._stage]:
+                self._device.give_way()
                 runner.move_to(stage)
                 runner.call(stage.reference.draw(new_seed()), new_seed())
 
@@ -155,8 +159,9 @@ class Judge:
         try:
             with CandidateWorker(self._spawner, candidate, self._settings, self._machine, tool) as worker:
                 try:
+                    runner = RunnerHandle(worker, self._stage)
                     with self._sharing_device(worker):
-                        call(runner := RunnerHandle(worker, self._stage))
+                        call(runner)
                     then(runner)
                 finally:
                     log = worker.log_tail(LOG_BYTES)
@@ -214,8 +219,8 @@ class Judge:
     def _judge(self, worker: CandidateWorker) -> Verdict:
         strict, device = self._settings.protocol == "strict", self._device
         report_progress("checking the candidate")
+        candidate = RunnerHandle(worker, self._stage)  # starting CUDA takes long, and hardly uses the GPU
         with self._sharing_device(worker):
-            candidate = RunnerHandle(worker, self._stage)
             results = self._checks.verify(candidate) if strict else verify_as_kernelbench(self._stage, candidate)
             if sweep := self._sweep(candidate):
                 sweep.verify()
@@ -231,11 +236,13 @@ class Judge:
             unfrozen_ms = self._unfrozen_time(candidate)
             if sweep:
                 sweep.time(baselines.runner, lambda: worker.seconds_left)
+        baseline_kernels = baselines.kernels
+        candidate.tell("start_profiler")
         with device.hold("shared"):
             labels = self._labels(candidate, timings) | ({} if quiet else _DISTURBED)
             flags = candidate.ask("changed_flags", dict[str, str])
             kernels = self._profile(candidate) or self._profile(candidate)  # the profiler can miss a call
-            sizes, baseline_kernels = sweep.results(timings, kernels) if sweep else [], baselines.kernels
+            sizes = sweep.results(timings, kernels) if sweep else []
             if strict:  # last, because the fences can leave torch.compile and CUDA graphs in another state
                 candidate.tell("check_bounds", inputs=self._fresh_slots(), seed=0)
             if sweep:
@@ -247,7 +254,7 @@ class Judge:
             baselines=timings.baselines,
             clock_resolution_ms=timings.clock_resolution_ms,
             own_kernel_share=own_share(kernels) if any(kernel.ms for kernel in kernels) else None,
-            kernels=kernels[:KERNELS_LISTED],
+            kernels=candidate.ask("add_resources", list[KernelTime], kernels=kernels[:KERNELS_LISTED]),
             baseline_kernels=baseline_kernels,
             trials=results,
             sizes=sizes,
@@ -273,7 +280,7 @@ class Judge:
     def _unfrozen_time(self, candidate: RunnerHandle) -> float | None:
         if not self._reference.initial:
             return None
-        return unfrozen_time(candidate, self._reference.draw(new_seed()), self._device.lead_in_ms)
+        return unfrozen_time(candidate, self._reference.draw(new_seed()), self._device)
 
     def _draw(self, trial: Trial) -> Inputs:
         return self._reference.draw(trial.seed)
@@ -307,9 +314,8 @@ class Judge:
             name for name in self._reference.updated_buffers if candidate.pairs.get(name, name) not in updated
         )
 
-    def _check_memory(self) -> int:
+    def _check_memory(self, needed: int) -> int:
         """Returns what is left."""
-        needed = estimate(self._problem, self._settings).cost.judging_bytes
         if needed > (free := self._device.free_memory()):
             raise ProblemError(
                 f"Problem {self._problem.name} needs about {needed / GIB:.1f} GiB to be judged, and "

@@ -33,7 +33,6 @@ class SizeSweep:
         self._sizes = [*self._sizes, *self._range.drawn_sizes(self._home, self._checks)]
         for size in list(self._sizes):
             report_progress(f"checking the candidate at {size.name}")
-            self._home.device.give_way()
             with self._at(size, self._candidate):
                 passed = size.checks.verify_briefly(self._candidate)
                 if passed and size.values == self._range.fixed.ragged:
@@ -66,7 +65,6 @@ class SizeSweep:
         has_own = any(kernel.own for kernel in kernels)
         results = [_result(self._range.stated, has_own, stated)]
         for size in sorted(self._sizes, key=lambda size: list(size.values.values())):
-            self._home.device.give_way()
             with self._at(size, self._candidate):
                 own = ran_own_kernels(self._profile(size), kernels)
                 if has_own and not own:  # the profiler can miss a kernel, so a fallback must show twice
@@ -80,7 +78,7 @@ class SizeSweep:
                 self._candidate.tell("check_bounds", inputs=_slots(size), seed=0)
 
     def _profile(self, size: SampledSize) -> list[KernelTime]:
-        return self._candidate.ask("profile", list[KernelTime], inputs=_slots(size), seed=0, resources=False)
+        return self._candidate.ask("profile", list[KernelTime], inputs=_slots(size), seed=0)
 
     @property
     def _timed(self) -> list[SampledSize]:
@@ -88,6 +86,7 @@ class SizeSweep:
 
     @contextmanager
     def _at(self, size: SampledSize, *runners: RunnerHandle) -> Iterator[None]:
+        self._home.device.give_way()
         try:
             for runner in runners:
                 runner.move_to(size.stage)

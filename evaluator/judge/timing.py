@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -37,7 +37,7 @@ _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS, _BRIEF_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 7, 15, 100
 _ROUNDS_TO_SETTLE = 30
 _SECONDS, _SECONDS_FOR_LAUNCHES, _SECONDS_FOR_QUIET = 1.0, 0.2, 3.0
-_UNFROZEN_CALLS, _MOST_LEAD_INS = 5, 64
+_QUEUED_CALLS, _MOST_LEAD_INS = 5, 64
 _SAMPLED = 16384
 _FINEST_CHECK_MS = 0.2
 
@@ -75,16 +75,24 @@ class Stopwatch:
             if hidden <= resolution:
                 inputs = self._draw(Trial())
                 baselines = {
-                    name: with_launching(calls, partial(self._baselines.launch_time, inputs, variant=name), patience)
+                    name: self._finished(calls, self._baselines, inputs, patience, variant=name)
                     for name, calls in theirs.items()
                 }
-                timing = with_launching(ours, partial(candidate.launch_time, inputs), patience)
-                return Timings(timing, baselines, resolution)
+                return Timings(self._finished(ours, candidate, inputs, patience), baselines, resolution)
         raise Failure(
             "rejected",
             f"The candidate's process reports {_timing(ours).median_ms:.3f} ms a call, but by the judge's clock a call "
             f"takes {hidden:.3f} ms more. All work must be done inside forward(), and the timers left alone.",
         )
+
+    def _finished(
+        self, calls: list[Call], runner: RunnerHandle, inputs: Inputs, patience: float, **options: str
+    ) -> Timing:
+        """The timing of these calls, with the host's part and the device's part told apart."""
+        timing = with_launching(calls, partial(runner.launch_time, inputs, **options), patience)
+        lead_ins = _lead_ins(timing.launch_ms, self._stage.device)
+        device_ms = _timing(calls).median_ms if lead_ins == 1 else _queued_time(runner, inputs, lead_ins, **options)
+        return timing.model_copy(update={"device_ms": device_ms})
 
     def _rounds(
         self, candidate: RunnerHandle, seconds_left: Callable[[], float], most: int
@@ -134,16 +142,21 @@ def undisturbed(device: Device, measure: Callable[[], T]) -> tuple[T, bool]:
     return result, False
 
 
-def unfrozen_time(candidate: RunnerHandle, inputs: Inputs, lead_in_ms: float) -> float:
-    """The device's time for a call that must derive its packed weights again.
+def unfrozen_time(candidate: RunnerHandle, inputs: Inputs, device: Device) -> float:
+    """The device's time for a call that must derive its packed weights again."""
+    lead_ins = _lead_ins(candidate.launch_time(inputs, unfrozen=True), device)
+    return _queued_time(candidate, inputs, lead_ins, unfrozen=True)
 
-    That can take many launches, so the device is kept busy until they are all queued, as in a CUDA graph.
-    """
-    launch_ms = candidate.launch_time(inputs, unfrozen=True)
-    lead_ins = min(_MOST_LEAD_INS, 1 + int(2 * launch_ms / lead_in_ms)) if lead_in_ms else 1
+
+def _lead_ins(launch_ms: float, device: Device) -> int:
+    """How many keep the device busy until a whole call is queued. A process that has just woken launches slowly."""
+    return min(_MOST_LEAD_INS, 1 + int(2 * launch_ms / device.lead_in_ms)) if device.lead_in_ms else 1
+
+
+def _queued_time(runner: RunnerHandle, inputs: Inputs, lead_ins: int, **options: Any) -> float:
     times: list[float] = []
-    while len(times) < _UNFROZEN_CALLS and sum(times) < 1e3 * _SECONDS:
-        times.append(candidate.call(inputs, 0, unfrozen=True, lead_ins=lead_ins).report.milliseconds)
+    while len(times) < _QUEUED_CALLS and sum(times) < 1e3 * _SECONDS:
+        times.append(runner.call(inputs, 0, lead_ins=lead_ins, **options).report.milliseconds)
     return statistics.median(times)
 
 

@@ -21,7 +21,9 @@ from evaluator.settings import Settings
 from evaluator.verdict import CompileReport, KernelResources
 
 _ENTRY = re.compile(r"Compiling entry function '(\S+)'(.*?Used \d+ registers[^\n]*)", re.DOTALL)
-_NEEDS_A_DEVICE = re.compile(r"CUDA|NVIDIA|[Ff]ake ?[Tt]ensor|meta tensor|DataDependent|DynamicOutputShape")
+_NEEDS_A_DEVICE = re.compile(
+    r"CUDA|cuda devices|NVIDIA|[Ff]ake ?[Tt]ensor|meta tensor|DataDependent|DynamicOutputShape"
+)
 
 
 def dry_run(

@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_map_only
 
 from evaluator.build.fast import hook
 from evaluator.device import policy
-from evaluator.device.selection import open_device
+from evaluator.device.selection import load_libraries, open_device
 from evaluator.device.shared_memory import SharedMemory, Slot
 from evaluator.errors import Failure
-from evaluator.facts import TensorInfo
+from evaluator.facts import Cost, TensorInfo
 from evaluator.numerics import layout
 from evaluator.numerics.tensors import flatten, info
 from evaluator.problem import Problem
@@ -105,6 +105,12 @@ class Runner:
         with self._blamed():
             return self._device.launch_time(self._prepare(inputs, 0, variant, unfrozen))
 
+    def start_profiler(self) -> None:
+        """Its first use takes seconds and next to nothing of the GPU. It slows launches, so it comes after timing."""
+        if self._settings.on_gpu:
+            with self._blamed():
+                profiling.profile(lambda: torch.ones(1, device=self._settings.device), self._device, None)
+
     def export_kept(self) -> None:
         with self._blamed():
             self._export(self._kept)
@@ -163,6 +169,9 @@ class BaselineRunner(Runner):
     def __init__(self, settings: Settings, problem: Problem) -> None:
         super().__init__(settings)
         self._factory = load_problem(problem).Model
+
+    def load_libraries(self, cost: Cost) -> None:
+        load_libraries(self._device, cost)
 
     def add_compiled(self, name: Baseline, inputs: list[Any]) -> None:
         """Compiling needs no GPU, but autotuning needs it undisturbed, or the baseline would be slower than it is."""
@@ -238,10 +247,12 @@ class CandidateRunner(Runner):
     def changed_flags(self) -> dict[str, str]:
         return {name: value for name, value in policy.global_flags().items() if value != self._flags[name]}
 
-    def profile(self, inputs: list[Any], seed: int, resources: bool = True) -> list[KernelTime]:
+    def profile(self, inputs: list[Any], seed: int) -> list[KernelTime]:
         with self._blamed():
-            kernels = profiling.profile(self._prepare(inputs, seed), self._device, self._build)
-        return with_resources(kernels, self._build) if resources and self._settings.on_gpu else kernels
+            return profiling.profile(self._prepare(inputs, seed), self._device, self._build)
+
+    def add_resources(self, kernels: list[KernelTime]) -> list[KernelTime]:
+        return with_resources(kernels, self._build) if self._settings.on_gpu else kernels
 
     def call_for_profiler(self, inputs: list[Any], seed: int) -> None:
         with self._blamed(), torch.cuda.profiler.profile():

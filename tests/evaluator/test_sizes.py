@@ -79,7 +79,7 @@ def test_deriving_weights_counts_only_in_the_unfrozen_time(evaluator):
         return x.amax(1) * self.scale
     """
     verdict = ROW_MAXIMUM.judge(evaluator, forward, top="import time")
-    assert verdict.time_ms < 50 <= verdict.unfrozen_ms
+    assert verdict.timing.device_ms == verdict.time_ms < 50 <= verdict.unfrozen_ms
     assert not any(size.own_kernels for size in verdict.sizes) and "falls_back" not in verdict.labels
 
 
