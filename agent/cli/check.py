@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from agent.cli.judging import _read_reply
+from agent.cli.judging import read_reply
 from agent.options import load_options
 from agent.report.console import say, say_json
 from agent.report.formatting import describe_compilation
@@ -16,7 +16,7 @@ from evaluator.verdict import CompileReport
 def check(name: str, file: Path, architecture: str | None, given: dict[str, Any], as_json: bool) -> int:
     listed = catalogue.load(name, load_options(given).workspace)
     options = load_options(listed.defaults | given)
-    problem, candidate = listed.problem.with_overrides(options.overrides), candidate_in(_read_reply(file))
+    problem, candidate = listed.problem.with_overrides(options.overrides), candidate_in(read_reply(file))
     if isinstance(candidate, str):
         with Evaluator([options.workspace]) as evaluator:
             reports = evaluator.check(problem, candidate, options.settings, architecture)

@@ -32,7 +32,7 @@ def _session(name: str, given: dict[str, Any]) -> Iterator[Session]:
         yield Session(evaluator, problem, options, resize=not listed.keeps_sizes)
 
 
-def _read_reply(path: Path) -> str:
+def read_reply(path: Path) -> str:
     """Of a file that is too large, only enough to show that it is."""
     try:
         with Path("/dev/stdin" if str(path) == "-" else path).open("rb") as file:
@@ -42,7 +42,7 @@ def _read_reply(path: Path) -> str:
 
 
 def evaluate(name: str, files: list[Path], given: dict[str, Any], as_json: bool) -> int:
-    candidates = [candidate_in(_read_reply(file)) for file in files]
+    candidates = [candidate_in(read_reply(file)) for file in files]
     failed = False
     with _session(name, given) as session:
         for file, verdict in zip(files, session.evaluate(candidates), strict=True):
@@ -65,7 +65,7 @@ def prompt(name: str, given: dict[str, Any], as_json: bool) -> int:
 
 
 def submit(name: str, files: list[Path], given: dict[str, Any], as_json: bool) -> int:
-    replies = [_read_reply(file) for file in files]
+    replies = [read_reply(file) for file in files]
     with _session(name, given) as session, Display(as_json) as display:
         run = manual.submit(session, replies, display)
     return int(not all(attempt.time_ms for attempt in run.attempts))

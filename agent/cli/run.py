@@ -127,5 +127,5 @@ def _resumable(command: str) -> Iterator[None]:
 
 
 def _resume_command(name: str, options: Options) -> str:
-    elsewhere = ["--workspace", str(options.workspace)] * (options.workspace != Path())
+    elsewhere = [] if options.workspace == Path() else ["--workspace", str(options.workspace)]
     return shlex.join(["fusewright", "run", "--resume", name, *elsewhere])

@@ -6,7 +6,7 @@ from agent.cli.display import attempt_text
 from agent.cli.leaderboard import filters, workspace_in
 from agent.report.attempts import attempt_line
 from agent.report.console import say, say_json, say_table
-from agent.report.formatting import describe
+from agent.report.formatting import describe, size_lines
 from agent.store import catalogue
 from agent.store.leaderboard import Leaderboard, read_entry
 from agent.store.runs import Run, find_run
@@ -52,7 +52,8 @@ def _evidence(solution: Solution) -> str:
         f"  {t.name}: error {t.error:.2g} of {t.error_limit:.2g} allowed" for t in verdict.trials if t.error_limit
     ]
     skipped = [f"  {name}: left out, {why}" for name, why in verdict.left_out.items()]
-    return "\n".join([*(f"{key:<11}{value}" for key, value in facts.items()), "checks", *checks, *skipped])
+    sizes = ["sizes", *(f"  {line}" for line in size_lines(verdict))] if verdict.sizes else []
+    return "\n".join([*(f"{key:<11}{value}" for key, value in facts.items()), *sizes, "checks", *checks, *skipped])
 
 
 def problems(as_json: bool, given: dict[str, Any] | None = None) -> int:

@@ -34,7 +34,8 @@ def capture(
 
     compiled = compile_anew(model, backend=backend, dynamic=None if len(examples) > 1 else False)
     # Without this, an example with a batch of 1 would get a graph of its own.
-    with shape_config.patch(backed_size_oblivious=True), torch._dynamo.config.patch(specialize_float=True):
+    any_size = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with any_size, torch._dynamo.config.patch(specialize_float=True):
         for example in examples if len(examples) > 1 else ():
             example(compiled)
         for observed, example in enumerate(examples):  # noqa: B007

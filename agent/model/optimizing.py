@@ -53,7 +53,7 @@ class _Optimization:
         self._earlier = _unfinished(self._record.path_in(options.workspace))
         self._regions: list[Region] = []
         self._outcomes: dict[Region, Vetted | str] = {}
-        progress.say("Running and tracing the model")
+        progress.say("Running the model, also in float64")
         self._chooser = Chooser(subject, options.frozen, progress)
         if subject.is_training:
             progress.say(_TRAINING)
@@ -61,6 +61,7 @@ class _Optimization:
 
     def carry_out(self, most_parts: int) -> Optimized:
         subject, chooser, progress = self._subject, self._chooser, self._progress
+        progress.say("Tracing the model, and finding its regions")
         finder = Finder(subject, self._options.workspace, self._with_compile)
         searched = self._find(finder, most_parts)
         needed = chooser.prepare(finder.trace_seconds, self._with_compile)

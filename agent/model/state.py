@@ -89,14 +89,20 @@ class Snapshot:
         tensors = [(now, then) for now, then in self._tensors if not _has_same_values(now, then)]
         for container, content in containers:
             container.clear()
-            container.update(content) if isinstance(container, dict) else container.extend(content.values())
+            if isinstance(container, dict):
+                container.update(content)
+            else:
+                container.extend(content.values())
         for value, attributes in objects:
             for name in (_attributes(value) or {}).keys() - attributes.keys():
                 object.__delattr__(value, name)
             for name, attribute in attributes.items():
                 object.__setattr__(value, name, attribute)
         for now, then in tensors:
-            now.copy_(then) if now.shape == then.shape else now.set_(then.clone())
+            if now.shape == then.shape:
+                now.copy_(then)
+            else:
+                now.data = then.clone()
         return bool(containers or objects or tensors)
 
 

@@ -47,7 +47,7 @@ class Subject:
 
     @property
     def is_training(self) -> bool:
-        """Of the modules that `eval()` does not reach, such as those of a function, only the ones with weights count."""
+        """Of the modules that `eval()` does not reach, such as a function's, only those with weights count."""
         others = (value for value in walk(self.model) if isinstance(value, nn.Module) and value._parameters)
         return any(module.training for module in (*self.model.modules(), *others))
 
