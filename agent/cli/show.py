@@ -56,8 +56,8 @@ def _evidence(solution: Solution) -> str:
     return "\n".join([*(f"{key:<11}{value}" for key, value in facts.items()), *sizes, "checks", *checks, *skipped])
 
 
-def problems(as_json: bool, given: dict[str, Any] | None = None) -> int:
-    listed = catalogue.summaries(workspace_in(given or {}))
+def problems(as_json: bool, given: dict[str, Any]) -> int:
+    listed = catalogue.summaries(workspace_in(given))
     if as_json:
         for entry in listed:
             say_json(entry)
