@@ -1,8 +1,8 @@
 """Stands in for a GPU, so that a candidate compiles its kernels for an architecture and launches none of them.
 
-Tensors are PyTorch's fake ones, which have a shape and a device but no memory. Triton gets a driver that only names
-its target. nvcc is the real one, behind a script that keeps what ptxas reports. A library that the candidate has built
-is not loaded, and each of its functions returns 0.
+Tensors lie on the meta device, where they have no memory, and say that they lie on the GPU. Triton gets a driver that
+only names its target. nvcc is the real one, behind a script that keeps what ptxas reports. A library that the candidate
+has built is not loaded, and each of its functions returns 0.
 """
 
 import ctypes
@@ -18,13 +18,40 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils import cpp_extension
 
 from evaluator.device.architectures import Architecture
 from evaluator.limits import GIB, MIB
 
 _ALIGNED_ADDRESS = 2**32
+
+
+class MetaAs(TorchFunctionMode):
+    """Passes meta tensors off as tensors of another device."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = torch.device(device)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+        if name == "cuda":
+            return args[0].to("meta")
+        if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+            answers = {
+                "device": self._device,
+                "is_cuda": self._device.type == "cuda",
+                "is_cpu": self._device.type == "cpu",
+                "data_ptr": _ALIGNED_ADDRESS + args[0].storage_offset() * args[0].itemsize,
+            }
+            if name in answers:
+                return answers[name]
+        named = {key: self._meta(value) if key == "device" else value for key, value in (kwargs or {}).items()}
+        return func(*(map(self._meta, args) if name == "to" else args), **named)
+
+    def _meta(self, value: Any) -> Any:
+        return "meta" if isinstance(value, str | torch.device) and str(value).startswith(self._device.type) else value
 
 
 class AbsentGpu:
@@ -57,7 +84,7 @@ class AbsentGpu:
             shared_memory_per_block_optin=self._architecture.shared_memory_kib * 1024,
         )
         answers = {
-            "is_available": False,  # or fake tensors would start CUDA
+            "is_available": True,
             "get_device_capability": (major, minor),
             "get_device_properties": properties,
             "get_device_name": properties.name,
@@ -69,7 +96,6 @@ class AbsentGpu:
         }
         for name, answer in answers.items():
             setattr(torch.cuda, name, lambda *_, _answer=answer, **__: _answer)
-        setattr(FakeTensor, "data_ptr", lambda tensor: _ALIGNED_ADDRESS + tensor.storage_offset() * tensor.itemsize)  # noqa: B010
 
     def _patch_nvcc(self) -> None:
         if not (nvcc := shutil.which("nvcc")):

@@ -8,22 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from evaluator.device import policy
 from evaluator.device.architectures import Architecture
 from evaluator.facts import TensorInfo
 from evaluator.runner import diagnosis
-from evaluator.runner.absent_gpu import AbsentGpu
+from evaluator.runner.absent_gpu import AbsentGpu, MetaAs
 from evaluator.runner.loading import run_module
 from evaluator.settings import Settings
 from evaluator.verdict import CompileReport, KernelResources
 
 _ENTRY = re.compile(r"Compiling entry function '(\S+)'(.*?Used \d+ registers[^\n]*)", re.DOTALL)
-_NEEDS_A_DEVICE = re.compile(
-    r"CUDA|cuda devices|NVIDIA|[Ff]ake ?[Tt]ensor|meta tensor|DataDependent|DynamicOutputShape"
-)
+_NEEDS_A_DEVICE = re.compile(r"^.*(CUDA|NVIDIA|\b[Mm]eta\b)")  # in the error itself, not in a line of the source
 
 
 def dry_run(
@@ -52,21 +49,15 @@ def dry_run(
 
 def _call(source: str, script: str, settings: Settings, device: str, build: Path) -> None:
     def made_up(wanted: TensorInfo) -> torch.Tensor:
-        return torch.empty_strided(wanted.shape, wanted.stride, dtype=getattr(torch, wanted.dtype), device=device)
-
-    def on_device(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        return torch.empty_strided(wanted.shape, wanted.stride, dtype=getattr(torch, wanted.dtype), device="meta")
 
     arguments, inputs = pickle.loads(base64.b64decode(script))
     (path := build / diagnosis.FILENAME).write_text(source, encoding="utf-8")
-    module = run_module("candidate", source, str(path))
-    if not callable(getattr(module, "ModelNew", None)):
-        raise NameError("The source does not define `ModelNew`.")
-    model = policy.construct(module.ModelNew, arguments, 0, settings)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        for layer in model.modules():
-            for held in (layer._parameters, layer._buffers):
-                held.update(tree_map_only(torch.Tensor, on_device, dict(held)))
+    with MetaAs(device):
+        module = run_module("candidate", source, str(path))
+        if not callable(getattr(module, "ModelNew", None)):
+            raise NameError("The source does not define `ModelNew`.")
+        model = policy.construct(module.ModelNew, arguments, 0, settings.on("meta"))
         model(*tree_map_only(TensorInfo, made_up, inputs))
 
 

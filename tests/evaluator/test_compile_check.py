@@ -33,7 +33,7 @@ CUDA = """
 
 
 def test_each_triton_combination_gets_its_resources_or_its_error(evaluator):
-    forward = "assert x.is_cuda\nscale[(64,)](x, self.gain, out := torch.empty_like(x), 64 * STEP)\nreturn out"
+    forward = "assert x.is_cuda\nscale[(64,)](x, self.gain[None, :], out := torch.empty(64, 64, device=x.device), 64 * STEP)\nreturn out"
     good, bad = evaluator.check(SCALE.problem, SCALE.candidate(forward, top=TRITON), CPU, "sm_80")
     assert (good.values, good.architecture, good.error, good.stopped) == ({"STEP": 1}, "sm_80", "", "")
     assert [(kernel.name, kernel.registers > 0, kernel.spill_bytes) for kernel in good.kernels] == [("scale", True, 0)]
