@@ -30,7 +30,7 @@ from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights
 from evaluator.numerics.comparison import errors, is_discrete, spread
 from evaluator.numerics.layout import map_keeping_layout, tensors_of
 from evaluator.numerics.tensors import info
-from evaluator.numerics.tolerance import MOST_OFF, Scale, Tolerance, floor_of, limit_of, uses_tf32  # noqa: F401
+from evaluator.numerics.tolerance import MOST_OFF, Scale, Tolerance, floor_of
 from evaluator.runner.loading import blame_problem
 
 COARSE_FLOOR = 2.0**-6
