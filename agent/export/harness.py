@@ -17,7 +17,9 @@ def ModelNew(*arguments):
 
     def forward(*inputs):
         if model.training:
-            return type(model).forward(model, *inputs)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return type(model).forward(model, *inputs)
         layouts = repr([(tensor.shape, tensor.stride()) for tensor in tensors_in(inputs)])
         if layouts not in wrapped:
             wrapped[layouts] = _wrap(direct, inputs)

@@ -75,7 +75,7 @@ class Canonical(Algebra):
             value = self._lower(node, result)
             if isinstance(value, Value) and list(map(hint, value.shape)) != list(map(hint, result.shape)):
                 raise NoCanonicalForm
-        except NoCanonicalForm:
+        except Exception:  # also an overload whose arguments a rule did not expect: unknown is always safe
             value = self._unknown(result)
         for written in written_by(node):
             self.overwrite(
@@ -119,7 +119,7 @@ class Canonical(Algebra):
                 raise NoCanonicalForm
             if "dropout" in name and len(results) == 1:
                 return arguments["input" if "input" in arguments else "self"]
-        with suppress(NoCanonicalForm):
+        with suppress(NoCanonicalForm, TypeError):  # TypeError: an overload with other arguments than its rule's
             value = self._by_rule(_SYNONYMS.get(name, name), node, result, *arguments.values())
             # An in-place operator rounds to its first operand's type.
             return self.cast(value, self.dtype) if written_by(node) else value

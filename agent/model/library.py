@@ -25,7 +25,6 @@ from agent.store import bundled
 from agent.store.solutions import Solution, Solutions
 from evaluator import Problem
 from evaluator.device.policy import HALF_TYPES
-from evaluator.verdict import KernelTime, Timing
 
 logger = logging.getLogger("fusewright")
 
@@ -93,14 +92,10 @@ def _gain(solution: Solution, frozen: bool) -> float:
     """Over the best compiled baseline, or 0 without one. Unless frozen, deriving from the weights counts."""
     verdict = solution.record.verdict
 
-    def device_ms(name: str, timing: Timing, kernels: list[KernelTime]) -> float:
-        """A time that is the host's launching says nothing of a network, whose launches overlap or are in a graph."""
-        return (name in verdict.launch_bound and sum(kernel.ms for kernel in kernels)) or timing.median_ms
-
+    # A time that is the host's launching says nothing of a network, whose launches overlap or are in a CUDA graph.
     assert verdict.timing
-    compiled = {name: timing for name, timing in verdict.baselines.items() if name in _COMPILED}
-    theirs = [device_ms(name, timing, verdict.baseline_kernels.get(name, [])) for name, timing in compiled.items()]
-    ours = max(device_ms("candidate", verdict.timing, verdict.kernels), 0 if frozen else verdict.unfrozen_ms or 0)
+    theirs = [each.device_ms or each.median_ms for name, each in verdict.baselines.items() if name in _COMPILED]
+    ours = max(verdict.timing.device_ms or verdict.timing.median_ms, 0 if frozen else verdict.unfrozen_ms or 0)
     return min(theirs, default=0) / ours
 
 

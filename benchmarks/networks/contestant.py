@@ -9,13 +9,13 @@ from functools import wraps
 from typing import Any
 
 import torch
-from agent.model.state import tensors_in
-from agent.model.timings import Variant
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from agent.model.backend import backend, replacements
 from agent.model.checking import Truth
+from agent.model.state import tensors_in
 from agent.model.subject import Subject
+from agent.model.timings import Variant
 from benchmarks.networks.workloads import maker_of
 from evaluator.device.gpu_lock import Claim, GpuLock
 

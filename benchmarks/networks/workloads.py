@@ -29,12 +29,15 @@ def _on_images(model: nn.Module, *shape: int) -> Workload:
 
 @torch.no_grad()
 def _as_if_trained(model: nn.Module, x: torch.Tensor) -> None:
-    """Many networks start with their residual branches scaled to nothing, where no wrong kernel would show."""
+    """Many networks start with their residual branches scaled to nothing, where no wrong kernel would show. Others
+    start so chaotic that bf16's own error would hide one."""
     for name, parameter in model.named_parameters():
         if parameter.squeeze().ndim == 1 and parameter.abs().max() < 1e-3:
             parameter.normal_(0, 0.1) if name.endswith("bias") else parameter.uniform_(0.1, 0.3)
     if norms := [module for module in model.eval().modules() if isinstance(module, nn.BatchNorm2d)]:
         for norm in norms:
+            norm.weight.uniform_(0.2, 0.6)
+            norm.bias.normal_(0.3, 0.1)
             norm.train().momentum = 1.0
         model(x)
 

@@ -1,10 +1,12 @@
 """A kernel on one device: its check at first use, and the conditions that are checked at every call."""
 
 import hashlib
+import os
 import warnings
 import weakref
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +21,9 @@ from agent.graph.terms import terms_under
 Tensors = list[torch.Tensor]
 Weights = dict[str, torch.Tensor]
 
+_PRODUCTS = ("matmul", "aten.scaled_dot_product_attention", "aten.einsum", "aten.baddbmm", "aten.addmm")
+_STALL_CYCLES = 40_000_000  # about 20 ms
+
 LAUNCHERS: dict[str, "Launcher"] = {}
 
 
@@ -29,7 +34,20 @@ def launcher_of(kernel: Kernel, device: torch.device) -> "Launcher":
     return LAUNCHERS.get(key) or LAUNCHERS.setdefault(key, Launcher(key, kernel, device))
 
 
+def build_side_by_side(launchers: set["Launcher"]) -> None:
+    """A kernel compiles as it is imported or at its first call. Errors show again in the check at first use."""
+    # load_inline keeps its state in globals, and so builds later, alone.
+    new = [each for each in launchers if "fault" not in vars(each) and "load_inline" not in each.kernel.source]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        wait([pool.submit(load_source, source) for source in {each.kernel.source for each in new}])
+        for launcher in new:
+            with suppress(Exception):
+                pool.submit(launcher.first_call())
+
+
 class Launcher:
+    """Stands for a kernel in graphs, by its key."""
+
     def __init__(self, key: str, kernel: Kernel, device: torch.device) -> None:
         self.key, self.kernel, self.device = key, kernel, device
         self.block = Block(kernel.signature, device)
@@ -42,8 +60,7 @@ class Launcher:
         """Builds the kernel and compares it with its problem, once. Empty if all is well."""
         try:
             with apart_from_caller(self.device), self._on_device():
-                inputs = self._example_inputs()
-                weights = {name: weight.to(self.device) for name, weight in self.block.weights.items()}
+                inputs, weights = self._example_inputs(), self._example_weights()
                 wanted = self.block.run(inputs, weights)
                 if not self._is_near(self._instance(inputs, weights), wanted):
                     return "the kernel is wrong on this machine, in its check at first use"
@@ -52,6 +69,17 @@ class Launcher:
         except Exception as error:
             return _failure(error)
         return ""
+
+    def first_call(self) -> Callable[[], None]:
+        """For another thread. Whatever draws random numbers happens now."""
+        with apart_from_caller(self.device), self._on_device():
+            instance, inputs, weights = self._instance, self._example_inputs(), self._example_weights()
+
+        def call() -> None:
+            with self._on_device(), torch.no_grad():
+                instance(inputs, weights)
+
+        return call
 
     @property
     def any_stream(self) -> bool:
@@ -136,6 +164,9 @@ class Launcher:
         pairs = zip(tensors_in(inputs), signature.layouts, strict=True)
         return [tensor.detach().to(self.device, layout.dtype) for tensor, layout in pairs]
 
+    def _example_weights(self) -> Weights:
+        return {name: weight.to(self.device) for name, weight in self.block.weights.items()}
+
     def _on_another_stream(self, inputs: Tensors, weights: Weights) -> Tensors:
         """The inputs arrive late, so a launch that ignores the current stream finds zeros."""
         late, stream = [torch.zeros_like(tensor) for tensor in inputs], torch.cuda.Stream()
@@ -166,10 +197,6 @@ class Launcher:
         if reason not in self._warned:
             warn_of_fallback(self.kernel.name, reason)
             self._warned.add(reason)
-
-
-_PRODUCTS = ("matmul", "aten.scaled_dot_product_attention", "aten.einsum", "aten.baddbmm", "aten.addmm")
-_STALL_CYCLES = 40_000_000  # about 20 ms
 
 
 def warn_of_fallback(region: str, reason: str) -> None:

@@ -1,8 +1,7 @@
 """Chooses the kernels for a Dynamo graph, and splices them in. The backend and `patch` both come through here."""
 
+import itertools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +10,7 @@ from torch import fx
 
 from agent.export.runtime.custom_op import call_operator, operand_names
 from agent.export.runtime.kernels import Kernel, architecture_of
-from agent.export.runtime.launchers import Launcher, launcher_of
-from agent.graph.blocks import load_source
+from agent.export.runtime.launchers import Launcher, build_side_by_side, launcher_of
 from agent.graph.capture import tensors_in
 from agent.graph.dataflow import example_of
 from agent.graph.matching import NEAR_MISS, OTHER_SIZES, Match, Matcher
@@ -54,17 +52,20 @@ def splice(
     """Each kernel comes with the caller's objection to it, if any. The larger region wins, then the earlier kernel."""
     if not kernels:
         return []
-    matcher, found = Matcher(module), []
-    for device in devices_in(module):
-        for kernel, objection in kernels:
-            if (device.type == "cuda") == kernel.architecture.startswith("sm_"):
-                launcher = launcher_of(kernel, device)
+    matcher, found, decisions = Matcher(module), [], []
+    for device, (kernel, objection) in itertools.product(devices_in(module), kernels):
+        if (device.type == "cuda") == kernel.architecture.startswith("sm_"):
+            launcher = launcher_of(kernel, device)
+            try:
                 found += [(launcher, _qualified(match, launcher, objection)) for match in matcher.find(launcher.block)]
+            except Exception as error:  # one problem that can't be traced must not fail the user's compile
+                reason = f"its problem can't be traced here ({type(error).__name__}: {str(error).strip()[:200]})"
+                decisions.append((-1, Decision(kernel.name, "the model", str(kernel.signature), reason)))
     found.sort(key=lambda pair: (bool(pair[1].objection), pair[1].objection == NEAR_MISS, -len(pair[1].terms)))
-    _build_side_by_side({launcher.kernel.source for launcher, match in found if not match.objection})
+    build_side_by_side({launcher for launcher, match in found if not match.objection})
 
     chosen: dict[int, Launcher] = {}
-    matches, decisions, taken, explained = [], [], set[Term](), set[Term]()
+    matches, taken, explained = [], set[Term](), set[Term]()
     for launcher, match in found:
         if not match.terms.isdisjoint(taken) or (match.objection and not match.terms.isdisjoint(explained)):
             continue
@@ -98,17 +99,6 @@ def _qualified(match: Match, launcher: Launcher, objection: str) -> Match:
         objection = f"the kernel was verified on {kernel.architecture}, and this is {architecture}"
     objection = objection or launcher.precision_objection() or match.objection
     return replace(match, objection=f"{objection} ({kernel.signature})" if objection == OTHER_SIZES else objection)
-
-
-def _build_side_by_side(sources: set[str]) -> None:
-    """A source that calls its compiler as it is imported. Errors show again in the check at first use."""
-
-    def build(source: str) -> None:
-        with suppress(Exception):
-            load_source(source)
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(build, [source for source in sources if "load_inline" not in source]))  # which is not reentrant
 
 
 def _freeze(launcher: Launcher, match: Match) -> None:
