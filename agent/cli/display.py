@@ -17,6 +17,7 @@ from agent.report.console import say, say_json, tell
 from agent.report.formatting import baseline_name, describe, printable
 from agent.search.session import Session
 from agent.store.events import Activity, Event, Note, Settled
+from agent.store.outcomes import outcomes
 from agent.store.results import SPEEDUP_CAP
 from agent.store.runs import Run, fastest
 
@@ -24,8 +25,9 @@ from agent.store.runs import Run, fastest
 class Display:
     """May be used from several threads at once. Once closed it is silent, as they may outlive it after Ctrl-C."""
 
-    def __init__(self, as_json: bool) -> None:
-        self._as_json = as_json
+    def __init__(self, as_json: bool, earlier_attempts: int = 0) -> None:
+        """Attempts are numbered after `earlier_attempts`, since each `submit` is a run of its own."""
+        self._as_json, self._earlier_attempts = as_json, earlier_attempts
         self._lock, self._closed = threading.RLock(), False
         self._strands: dict[tuple[str, str], Spinner] = {}
         self._footer: RenderableType = ""
@@ -52,7 +54,8 @@ class Display:
         elif isinstance(event, Note):
             self.tell(label + event.text)
         elif isinstance(event, Settled):
-            self.result(attempt_line(run, run.attempt(event.number)), label + attempt_text(run, event.number))
+            text = attempt_text(run, event.number, self._earlier_attempts)
+            self.result(attempt_line(run, run.attempt(event.number)), label + text)
 
     def result(self, line: dict[str, Any], text: str) -> None:
         if self._as_json:
@@ -121,12 +124,11 @@ def conclusion(run: Run, reason: str) -> Iterator[str]:
     yield ", ".join(filter(None, [f"Stopped: {reason}", usage_text(run.usage)])) + f". The run is in {run.folder}"
     best = fastest(run.attempts)
     if best is None or best.verdict is None:
-        yield "Nothing was verified." + " A model may do better: see --model and --command." * (
-            not any(a.turn for a in run.attempts)
-        )
+        advice = "" if any(a.turn for a in run.attempts) else " A model may do better: see --model and --command."
+        yield f"Nothing was verified.{advice}"
         return
     yield f"Best: #{best.number} {describe(best.verdict)}"
-    if unbeaten := [baseline_name(name) for name, speedup in best.verdict.speedups.items() if speedup <= 1]:
+    if unbeaten := [baseline_name(name) for name, outcome in outcomes(best.verdict).items() if outcome != "win"]:
         yield f"Nothing beat {' or '.join(unbeaten)}."
 
 
@@ -147,17 +149,20 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
             )
 
 
-def attempt_text(run: Run, number: int) -> str:
+def attempt_text(run: Run, number: int, earlier_attempts: int = 0) -> str:
     attempt = run.attempt(number)
     origin, settled = attempt.origin, attempt.settled
     who = ", ".join(filter(None, [origin.author, origin.approach, usage_text(origin.usage)]))
-    lines = [f"#{number} ({who}) {describe(attempt.verdict) if attempt.verdict else 'not judged yet'}"]
+    lines = [
+        f"#{earlier_attempts + number} ({who}) {describe(attempt.verdict) if attempt.verdict else 'not judged yet'}"
+    ]
     if settled and (settled.stored or settled.remark):
         lines.append(f"stored as {settled.stored}" if settled.stored else settled.remark)
     return "\n    ".join(lines)
 
 
 def usage_text(usage: Usage) -> str:
-    return ", ".join(
-        [f"{usage.tokens:,} tokens"] * bool(usage.tokens) + [f"cost {usage.cost or 0:.4g}"] * (usage.cost is not None)
-    )
+    facts = [f"{usage.tokens:,} tokens"] if usage.tokens else []
+    if usage.cost is not None:
+        facts.append(f"cost {usage.cost:.4g}")
+    return ", ".join(facts)

@@ -17,6 +17,7 @@ from agent.search.venues import open_venue
 from agent.store import catalogue
 from agent.store.leaderboard import Leaderboard
 from agent.store.results import result_line
+from agent.store.runs import runs_of
 from agent.store.solutions import load_solution
 from evaluator import FusewrightError, UsageError
 from evaluator.limits import REPLY_BYTES
@@ -66,8 +67,10 @@ def prompt(name: str, given: dict[str, Any], as_json: bool) -> int:
 
 def submit(name: str, files: list[Path], given: dict[str, Any], as_json: bool) -> int:
     replies = [read_reply(file) for file in files]
-    with _session(name, given) as session, Display(as_json) as display:
-        run = manual.submit(session, replies, display)
+    with _session(name, given) as session:
+        earlier = sum(len(run.attempts) for run in runs_of(session.options.workspace, session.contest))
+        with Display(as_json, earlier_attempts=earlier) as display:
+            run = manual.submit(session, replies, display)
     return int(not all(attempt.time_ms for attempt in run.attempts))
 
 

@@ -61,7 +61,8 @@ def _common_defaults(paths: list[Path], given: dict[str, Any]) -> dict[str, Any]
 def _resume(name: str, workspace: Path, given: dict[str, Any], as_json: bool) -> int:
     if folder := find_run(workspace, name):
         resumed = Run.open(folder)
-        return _search_one(resumed, _resumed_options(given, resumed.header.options), as_json)
+        with resumed.claimed():
+            return _search_one(resumed, _resumed_options(given, resumed.header.options), as_json)
     if not (file := find_suite(workspace, name)):
         raise UsageError(f"There is no run '{name}' in {workspace / 'runs'}.")
     suite = Suite.open(file)
@@ -94,7 +95,7 @@ def _search_one(problem: catalogue.Listed | Run, options: Options, as_json: bool
         display.say(heading(session))
         run = problem if isinstance(problem, Run) else session.start_run(display)
         run.listener = display
-        with _resumable(_resume_command(run.id, options)):
+        with run.claimed(), _resumable(_resume_command(run.id, options)):
             reason = Search(session, run, proposer, budget).carry_out()
         display.say("\n".join(conclusion(run, reason)))
     return 0 if fastest(run.attempts) else 1

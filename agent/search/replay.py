@@ -32,7 +32,9 @@ def replay(evaluator: Venue, solution: Solution, options: Options) -> Replay:
     conditions = record.contest.model_dump(include={"precision", "mode", "protocol"})
     baselines = options.baselines if options.was_set("baselines") else tuple(record.verdict.baselines)
     changed = {"device": options.device if needs_gpu else "cpu", "baselines": baselines, "backend": None}
-    session = Session(evaluator, solution.problem(), options.model_copy(update=conditions | changed), resize=False)
+    options = options.model_copy(update=conditions | changed)
+    # Recovering a stopped run's kernel could replace the very solution that is being replayed.
+    session = Session(evaluator, solution.problem(), options, resize=False, recover=False)
     source = solution.source()
     for _ in range(2):  # a loss of speed must show twice, so that a burst of noise fails no gate
         verdict = evaluator.evaluate(session.problem, source, session.settings, stock_build=True)

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from datetime import datetime, timezone
 from functools import cached_property
 
@@ -14,15 +15,18 @@ from agent.options import Options
 from agent.search.sizing import fit_to_cpu
 from agent.store.events import Activity, Judged, Settled
 from agent.store.files import write_text
+from agent.store.locks import Busy
+from agent.store.outcomes import overall_outcome
 from agent.store.records import Contest, Origin, Record
 from agent.store.runs import Attempt, Listener, Run, runs_of
 from agent.store.solutions import Solution, Solutions
-from evaluator import Problem, UsageError, Venue, Verdict
+from evaluator import FusewrightError, Problem, Settings, UsageError, Venue, Verdict
 from evaluator.device.architectures import Architecture
 from evaluator.errors import Failure
 from evaluator.facts import Description, Machine
 from evaluator.languages import needs_gpu
 from evaluator.source import tunables
+from evaluator.source.neighbours import standalone
 from evaluator.text import digest
 from evaluator.verdict import Backend
 
@@ -32,7 +36,10 @@ logger = logging.getLogger("fusewright")
 class Session:
     """Judges candidates for one problem, records them in a run, and stores the best."""
 
-    def __init__(self, evaluator: Venue, problem: Problem, options: Options, resize: bool = True) -> None:
+    def __init__(
+        self, evaluator: Venue, problem: Problem, options: Options, resize: bool = True, recover: bool = True
+    ) -> None:
+        """With `recover`, it first stores what a stopped run of this contest had verified and not yet stored."""
         self.evaluator, self.options = evaluator, options
         self.machine = evaluator.machine(options.device)
         self.settings = evaluator.resolve(options.settings)
@@ -47,7 +54,10 @@ class Session:
         self._counting = threading.Lock()  # a turn's prompts are rendered side by side
         self._begun: dict[str, Future[Verdict]] = {}  # by source
         self._beginning = threading.Lock()
+        self._judged: set[str] = set()  # the digests of the sources that this session has verified
         self.solutions = Solutions(options.workspace)
+        if recover:
+            self._finish_promotions()
 
     @cached_property
     def description(self) -> Description:
@@ -93,15 +103,14 @@ class Session:
 
     def settle(self, run: Run) -> None:
         """Judge the run's open attempts, and offer the verified ones to the store."""
-        waiting = [attempt for attempt in run.attempts if not attempt.settled]
-        candidates = {attempt.number: self.begin(run, attempt) for attempt in waiting if not attempt.verdict}
-        for attempt in waiting:
-            run.emit(Activity(strand="judge", text=f"building and judging attempt {attempt.number}"))
-            if not attempt.verdict:
-                self._judge(run, attempt, candidates[attempt.number])
-            settled = self._offer(attempt)
-            write_text(attempt.folder / "verdict.json", settled.verdict.model_dump_json(indent=1) + "\n")
-            run.emit(settled)
+        with run.claimed():
+            waiting = [attempt for attempt in run.attempts if not attempt.settled]
+            candidates = {attempt.number: self.begin(run, attempt) for attempt in waiting if not attempt.verdict}
+            for attempt in waiting:
+                run.emit(Activity(strand="judge", text=f"building and judging attempt {attempt.number}"))
+                if not attempt.verdict:
+                    self._judge(run, attempt, candidates[attempt.number])
+                self._settle(run, attempt)
         run.emit(Activity(strand="judge"))
 
     def counters(self, attempt: Attempt) -> dict[str, dict[str, float]]:
@@ -129,6 +138,24 @@ class Session:
         )
         return self.solutions.add(record, source, self.problem, replacing)
 
+    def _finish_promotions(self) -> None:
+        for run in runs_of(self.options.workspace, self.contest):
+            if not _unpromoted(run):
+                continue
+            try:
+                with suppress(Busy), run.claimed():  # a run that is alive stores its own
+                    for attempt in _unpromoted(run):
+                        if stored := self._settle(run, attempt).stored:
+                            logger.info("A stopped run had verified %s. It is now stored as %s.", attempt.id, stored)
+            except FusewrightError as error:
+                logger.warning("Can't store what the stopped run %s had verified: %s", run.id, error)
+
+    def _settle(self, run: Run, attempt: Attempt) -> Settled:
+        settled = self._offer(attempt)
+        write_text(attempt.folder / "verdict.json", settled.verdict.model_dump_json(indent=1) + "\n")
+        run.emit(settled)
+        return settled
+
     def _judge(self, run: Run, attempt: Attempt, candidate: str | Failure) -> None:
         if isinstance(candidate, Failure):
             run.emit(Judged(number=attempt.number, source_sha256=None, verdict=Verdict.failed(candidate)))
@@ -138,6 +165,8 @@ class Session:
         try:
             verdict = earlier.verdict if earlier and earlier.verdict else self._begun[candidate].result()
             repeats = earlier.id if earlier else None
+            if verdict.verified and not earlier:
+                self._judged.add(digest(tunables.fixed(candidate, verdict.tuned)))
             run.emit(Judged(number=attempt.number, source_sha256=digest(candidate), verdict=verdict, repeats=repeats))
         finally:
             with self._beginning:
@@ -152,9 +181,16 @@ class Session:
                 verdict=verdict,
                 remark=f"the same source as {attempt.repeats}" if attempt.repeats else "",
             )
-        source = tunables.fixed(attempt.read(), verdict.tuned)
+        if (judged := _judged_source(attempt)) is None:
+            remark = f"not stored, because {attempt.path} is no longer the source that was judged"
+            return Settled(number=attempt.number, verdict=verdict, remark=remark)
+        source = standalone(tunables.fixed(judged, verdict.tuned), self.problem.text)
         with self.solutions.locked(self.contest):
             rivals = self.solutions.rivals(self.contest, verdict.backend)
+            if own := next((rival for rival in rivals if rival.record.origin.attempt == attempt.id), None):
+                # The run was stopped after it wrote the solution, and perhaps before it removed the older ones.
+                self.solutions.remove([rival for rival in rivals if rival.record.date < own.record.date])
+                return Settled(number=attempt.number, verdict=own.record.verdict, stored=str(own.path))
             verdict, remark = self._challenge(source, verdict, rivals[0]) if rivals else (verdict, "")
             if not remark:
                 verdict = self._confirm(source, verdict)
@@ -164,11 +200,20 @@ class Session:
         return Settled(number=attempt.number, verdict=verdict, stored=str(solution.path))
 
     def _confirm(self, source: str, verdict: Verdict) -> Verdict:
-        """The checks that are too slow for every candidate: the build that a user would get, and memcheck."""
-        if verdict.fast_build:
-            stock = self.evaluator.evaluate(self.problem, source, self.settings, stock_build=True)
+        """The checks that are too slow for every candidate: the build that a user would get, and memcheck.
+
+        A record vouches for these very bytes, on this machine and on this day. So a source is also judged again if it
+        has gained the problem's modules, or if its verdict comes from an earlier command.
+        """
+        if verdict.fast_build or digest(source) not in self._judged:
+            stock = self.evaluator.evaluate(self.problem, source, self._settings_of(verdict), stock_build=True)
             verdict = stock.model_copy(update={"tuned": verdict.tuned, "tuning": verdict.tuning})
         return self.evaluator.memcheck(self.problem, source, self.settings, verdict) if verdict.verified else verdict
+
+    def _settings_of(self, verdict: Verdict) -> Settings:
+        """A second measurement keeps the first one's baselines, which an earlier command may have chosen."""
+        baselines = tuple(dict.fromkeys([*self.settings.baselines, *verdict.baselines]))
+        return self.settings.model_copy(update={"baselines": baselines})
 
     def _challenge(self, source: str, verdict: Verdict, holder: Solution) -> tuple[Verdict, str]:
         """The candidate's latest verdict and, unless it wins by more than the noise, why it does not."""
@@ -188,7 +233,7 @@ class Session:
         better_speedup = verdict.speedups["eager"] > holder.record.verdict.speedups["eager"]
         if (verdict.time_ms or 0) >= holder.time_ms and not better_speedup:
             return verdict, f"not faster than {holder.path}"
-        old, new = self.evaluate([holder_source, source])
+        old, new = self.evaluator.evaluate_all(self.problem, [holder_source, source], self._settings_of(verdict))
         new = new.model_copy(update={"tuned": verdict.tuned, "tuning": verdict.tuning})
         if new.timing and (old.timing is None or new.timing.high_ms < 0.99 * old.timing.low_ms):
             return new, ""
@@ -203,7 +248,22 @@ def _default_language(machine: Machine) -> Backend:
 
 def _wins_everywhere(verdict: Verdict) -> bool:
     """A kernel that serves the whole range, and beats the baselines, is worth more than one that is fast at a point."""
-    return not verdict.fallbacks and min(verdict.speedups.values()) > 1
+    return not verdict.fallbacks and overall_outcome(verdict) == "win"
+
+
+def _unpromoted(run: Run) -> list[Attempt]:
+    """The verified attempts that the store has not been offered yet."""
+    return [attempt for attempt in run.attempts if attempt.time_ms and not attempt.settled]
+
+
+def _judged_source(attempt: Attempt) -> str | None:
+    """The source that the attempt's verdict is about, unless both its kernel.py and its reply have changed since."""
+    for name in ("kernel.py", "reply.md"):
+        with suppress(UsageError, Failure):
+            source = attempt.read(name) if name == "kernel.py" else extract(attempt.read(name))
+            if digest(source) == attempt.source_sha256:
+                return source
+    return None
 
 
 def _earlier(run: Run, source: str) -> Attempt | None:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from agent.store.outcomes import Outcome, compare
+
 SPEEDUP_CAP = 10  # so that a few algebraic collapses cannot carry a mean
 
 Line = dict[str, Any]
@@ -21,6 +23,7 @@ def result_line(contest: Any, verdict: Any, path: Path | str, **more: Any) -> Li
         "time_ms": timing["median_ms"] if timing else None,
         "interval_ms": [timing["low_ms"], timing["high_ms"]] if timing else None,
         "speedups": _speedups(verdict),
+        "outcomes": _outcomes(verdict),
         "unfrozen_ms": verdict.get("unfrozen_ms"),
         "sizes": [_size_line(size) for size in verdict.get("sizes", [])],
         "own_kernel_share": None if share is None else float(share),
@@ -38,11 +41,20 @@ def _size_line(size: Line) -> Line:
         "own_kernels": size["own_kernels"],
         "time_ms": time_ms,
         "speedups": _speedups(size),
+        "outcomes": _outcomes(size),
     }
 
 
 def _speedups(result: Line) -> dict[str, float]:
     return {name: other["median_ms"] / result["timing"]["median_ms"] for name, other in result["baselines"].items()}
+
+
+def _outcomes(result: Line) -> dict[str, Outcome]:
+    own = result["timing"]
+    return {
+        name: compare((own["low_ms"], own["high_ms"]), (other["low_ms"], other["high_ms"]))
+        for name, other in result["baselines"].items()
+    }
 
 
 def geometric_mean(values: Sequence[float]) -> float:
@@ -60,17 +72,23 @@ def summarise(best: Sequence[Line | None], baselines: Sequence[str]) -> dict[str
         "constant": len(best) - len(counted),
     }
     for name in dict.fromkeys(("eager", *baselines)) if counted else ():
-        speedups = [line["speedups"][name] for line in counted if line and name in line["speedups"]]
-        summary[name] = _scores(speedups, len(counted))
+        summary[name] = _scores([line for line in counted if line and name in line["speedups"]], name, len(counted))
     return summary
 
 
-def _scores(speedups: list[float], problems: int) -> dict[str, float | None]:
+def _scores(lines: list[Line], baseline: str, problems: int) -> dict[str, float | None]:
     """A problem without a speed-up fails each fast_p. In the mean of all it is 1, as its user keeps the baseline."""
+    speedups = [line["speedups"][baseline] for line in lines]
+    untied = [line["speedups"][baseline] for line in lines if not _is_tie(line, baseline)]
     capped = [min(speedup, SPEEDUP_CAP) for speedup in speedups]
     return {
         "geometric_mean_all": geometric_mean(capped + [1] * (problems - len(capped))),
         "geometric_mean": geometric_mean(capped) if speedups else None,
         "geometric_mean_uncapped": geometric_mean(speedups) if speedups else None,
-        **{f"fast_{p:g}": sum(speedup > p for speedup in speedups) / problems for p in (1, 1.5, 2)},
+        **{f"fast_{p:g}": sum(speedup > p for speedup in untied) / problems for p in (1, 1.5, 2)},
     }
+
+
+def _is_tie(line: Line, baseline: str) -> bool:
+    """KernelBench's own scores know no ties, and those under its protocol must compare with them."""
+    return line.get("outcomes", {}).get(baseline) == "tie" and line["protocol"] == "strict"

@@ -1,10 +1,15 @@
-"""runs/<id>/ holds a run's settings and events, and a folder for each attempt."""
+"""runs/<id>/ holds a run's settings and events, and a folder for each attempt.
+
+The log of events is the run's whole state, and is only ever appended to. Anyone may read it. A writer holds the run's
+lock, and first reads whatever was appended since it last looked, so that two commands never give out one number.
+"""
 
 import logging
 import os
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -15,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 from agent.llm.proposers.base import Usage
 from agent.store.events import EVENTS, Activity, Event, Judged, Proposed, Settled
 from agent.store.files import slug, write_text, writing
+from agent.store.locks import locked
 from agent.store.paths import StoredPath
 from agent.store.records import FORMAT_VERSION, Contest, Origin
 from evaluator import Problem, UsageError, Verdict
@@ -25,6 +31,8 @@ logger = logging.getLogger("fusewright")
 
 
 class Header(BaseModel):
+    """The content of settings.json."""
+
     format_version: int = FORMAT_VERSION
     contest: Contest
     problem_folder: StoredPath | None = None
@@ -33,6 +41,8 @@ class Header(BaseModel):
 
 @dataclass
 class Attempt:
+    """One reply, and what has become of it so far."""
+
     folder: Path
     number: int
     turn: int
@@ -64,11 +74,15 @@ Listener = Callable[["Run", Event], None]
 
 
 class Run:
+    """The attempts of one search or one submission."""
+
     def __init__(self, folder: Path, header: Header) -> None:
         self.folder, self.header = folder, header
         self.attempts: list[Attempt] = []
         self.listener: Listener = lambda *_: None
         self._lock = threading.RLock()
+        self._claims, self._file_lock = 0, ExitStack()
+        self._known_events, self._known_bytes = 0, 0  # of the log
 
     @property
     def id(self) -> str:
@@ -94,13 +108,26 @@ class Run:
             raise UsageError(f"{folder / 'settings.json'} is damaged. Restore it, or move the run away.") from None
         if run.header.format_version > FORMAT_VERSION:
             raise UsageError(f"{folder} was written by a newer fusewright. Upgrade to read it.")
-        log = folder / "events.jsonl"
-        for line in log.read_bytes().splitlines() if log.exists() else []:
-            try:
-                run._apply(EVENTS.validate_json(line))
-            except (ValidationError, StopIteration):
-                continue  # a line that a kill cut short
+        run._catch_up()
         return run
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other commands from writing to the run, or raises Busy if one is. It may nest, from any thread."""
+        with self._lock:
+            if not self._claims:
+                with ExitStack() as taken:
+                    taken.enter_context(locked(self.folder / ".lock", refuse=self.id))
+                    self._catch_up()
+                    self._file_lock = taken.pop_all()
+            self._claims += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._claims -= 1
+                if not self._claims:
+                    self._file_lock.close()
 
     def problem(self) -> Problem:
         contest, text = self.header.contest, Problem.load(self.folder / "problem.py").text
@@ -111,7 +138,7 @@ class Run:
 
     def propose(self, turn: int, origin: Origin, files: dict[str, str], cut_off: bool = False) -> Attempt:
         """Save a reply, with whatever else belongs to it, before anything can go wrong with it."""
-        with self._lock:
+        with self._lock, self.claimed():
             number = max((attempt.number for attempt in self.attempts), default=0) + 1
             for name, text in files.items():
                 write_text(self._folder_of(number) / name, text)
@@ -122,18 +149,39 @@ class Run:
     def emit(self, event: Event) -> None:
         with self._lock:
             if not isinstance(event, Activity):
-                self._append(event)
-                self._apply(event)
+                with self.claimed():
+                    self._append(event)
+                    self._apply(event)
             self.listener(self, event)
+
+    def _catch_up(self) -> None:
+        """Apply the events that other commands have logged, and tell the listener of them."""
+        path = self.folder / "events.jsonl"
+        if not path.exists():
+            return
+        with path.open("rb") as log:  # on NFS, only opening a file refreshes its size
+            if os.fstat(log.fileno()).st_size == self._known_bytes:
+                return
+            data = log.read()
+        events = list(_events_in(data))
+        for event in events[self._known_events :]:
+            try:
+                self._apply(event)
+            except StopIteration:
+                continue  # the log has lost the attempt that it is about
+            self.listener(self, event)
+        self._known_events, self._known_bytes = len(events), len(data)
 
     def _append(self, event: Event) -> None:
         path = self.folder / "events.jsonl"
         with writing(path), path.open("a+b") as log:
             size = log.tell()
-            cut_short = size and os.pread(log.fileno(), 1, size - 1) != b"\n"
-            log.write(b"\n" * cut_short + event.model_dump_json().encode() + b"\n")
+            if size and os.pread(log.fileno(), 1, size - 1) != b"\n":
+                log.write(b"\n")  # a kill cut the last line short
+            log.write(event.model_dump_json().encode() + b"\n")
             log.flush()
             os.fsync(log.fileno())
+            self._known_events, self._known_bytes = self._known_events + 1, log.tell()
 
     def _apply(self, event: Event) -> None:
         if isinstance(event, Proposed):
@@ -151,6 +199,14 @@ class Run:
         return self.folder / f"{number:03}"
 
 
+def _events_in(log: bytes) -> Iterator[Event]:
+    for line in log.splitlines():
+        try:
+            yield EVENTS.validate_json(line)
+        except ValidationError:
+            continue  # a line that a kill cut short
+
+
 def find_run(workspace: Path, name: str) -> Path | None:
     """By its id or its folder."""
     return next((path for path in (workspace / "runs" / name, Path(name)) if (path / "settings.json").is_file()), None)
@@ -165,7 +221,7 @@ def runs_of(workspace: Path, contest: Contest | None = None, latest: int = 0) ->
     )[-latest:]:
         try:
             runs.append(Run.open(path.parent))
-        except UsageError as error:
+        except (UsageError, OSError) as error:
             logger.warning("%s", error)
     return runs
 

@@ -3,19 +3,18 @@
 import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
 from pydantic import ValidationError
 
 from agent.store.files import slug, temporary_beside, write_text, writing
 from agent.store.layout import FORMAT_VERSION, RECORD, damaged, folders_in, read_stored, solution_folders, too_new
+from agent.store.locks import locked
 from agent.store.records import Contest, Record
 from evaluator import Problem, UsageError
 from evaluator.limits import SOURCE_BYTES
-from evaluator.source.neighbours import standalone
 from evaluator.text import digest, read_text
 
 logger = logging.getLogger("fusewright")
@@ -87,20 +86,13 @@ class Solutions:
         alike = (s for s in _sound(folders_in(self.root, contest.problem)) if s.record.contest.key == contest.key)
         return sorted((s for s in alike if s.record.verdict.backend == backend), key=lambda solution: solution.time_ms)
 
-    @contextmanager
-    def locked(self, contest: Contest) -> Iterator[None]:
-        lock = FileLock(self.root / slug(contest.problem) / ".lock")
-        with writing(self.root):
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self, contest: Contest) -> AbstractContextManager[None]:
+        return locked(self.root / slug(contest.problem) / ".lock")
 
     def add(self, record: Record, source: str, problem: Problem, replacing: list[Solution]) -> Solution:
         """The folder's name comes from its content, so two workspaces merge by copying."""
-        source = standalone(source, problem.text)
-        contest, record = record.contest, record.model_copy(update={"source_sha256": digest(source)})
+        assert digest(source) == record.source_sha256, "only the source that was judged may be stored"
+        contest = record.contest
         name = f"{record.verdict.backend}-{contest.precision}-{contest.key}-{record.source_sha256[:8]}"
         folder = self.root / slug(contest.problem) / slug(contest.device) / name
         draft = temporary_beside(folder)
@@ -113,10 +105,13 @@ class Solutions:
         with writing(folder):
             if draft.exists():
                 draft.rename(folder)
-            for old in replacing:
-                if old.folder != folder:
-                    shutil.rmtree(old.folder.rename(temporary_beside(old.folder)))
+        self.remove([old for old in replacing if old.folder != folder])
         return Solution(folder, record)
+
+    def remove(self, solutions: list[Solution]) -> None:
+        for solution in solutions:
+            with writing(solution.folder):
+                shutil.rmtree(solution.folder.rename(temporary_beside(solution.folder)))
 
 
 def load_solution(folder: Path) -> Solution:

@@ -8,12 +8,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
 from agent.llm.redact_keys import redact
 from agent.options import Options
-from agent.store.files import write_text, writing
+from agent.store.files import write_text
+from agent.store.locks import locked
 from agent.store.paths import StoredPathText
 from evaluator import UsageError
 from evaluator.limits import REPLY_BYTES
@@ -31,6 +31,8 @@ class Member(BaseModel):
 
 
 class Suite(BaseModel):
+    """The saved state of a search on many problems."""
+
     format_version: int = FORMAT_VERSION
     options: dict[str, Any] = {}
     seconds: float = Field(0, ge=0)  # spent so far. Tokens and cost are in the runs
@@ -68,16 +70,11 @@ class Suite(BaseModel):
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Two commands on one suite would pay twice for the same turns."""
-        lock = FileLock(self.file.with_name(f".{self.id}.lock"), timeout=0)
-        with writing(self.file):
-            try:
-                lock.acquire()
-            except Timeout:
-                raise UsageError(f"Another command is working on {self.id}. Let it end, or stop it.") from None
-        try:
+        with locked(self.file.with_name(f".{self.id}.lock"), refuse=self.id):
+            if self.file.exists():  # the command that held the lock may have got further since this one read the file
+                latest = self.open(self.file)
+                self.seconds, self.members = latest.seconds, latest.members
             yield
-        finally:
-            lock.release()
 
 
 def find_suite(workspace: Path, name: str) -> Path | None:
