@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from functools import cached_property
 
 from agent.llm.redact_keys import redact
-from agent.llm.replies.parser import extract
+from agent.llm.replies.edits import PARENT_FILE, source_in
 from agent.options import Options
 from agent.search.sizing import fit_to_cpu
 from agent.store.events import Activity, Judged, Settled
@@ -95,7 +95,7 @@ class Session:
 
     def begin(self, run: Run, attempt: Attempt) -> str | Failure:
         """Start on an attempt's candidate, unless its verdict is known or under way. `settle` collects it."""
-        candidate = candidate_in(attempt.read("reply.md"), attempt.cut_off)
+        candidate = _candidate_of(attempt)
         with self._beginning:
             if isinstance(candidate, str) and candidate not in self._begun and not _earlier(run, candidate):
                 self._begun[candidate] = self.evaluator.begin(self.problem, candidate, self.settings)
@@ -191,7 +191,8 @@ class Session:
                 # The run was stopped after it wrote the solution, and perhaps before it removed the older ones.
                 self.solutions.remove([rival for rival in rivals if rival.record.date < own.record.date])
                 return Settled(number=attempt.number, verdict=own.record.verdict, stored=str(own.path))
-            verdict, remark = self._challenge(source, verdict, rivals[0]) if rivals else (verdict, "")
+            tidied = attempt.origin.approach == "tidy"
+            verdict, remark = self._challenge(source, verdict, rivals[0], tidied) if rivals else (verdict, "")
             if not remark:
                 verdict = self._confirm(source, verdict)
             if remark or not verdict.verified:
@@ -215,8 +216,11 @@ class Session:
         baselines = tuple(dict.fromkeys([*self.settings.baselines, *verdict.baselines]))
         return self.settings.model_copy(update={"baselines": baselines})
 
-    def _challenge(self, source: str, verdict: Verdict, holder: Solution) -> tuple[Verdict, str]:
-        """The candidate's latest verdict and, unless it wins by more than the noise, why it does not."""
+    def _challenge(self, source: str, verdict: Verdict, holder: Solution, tidied: bool) -> tuple[Verdict, str]:
+        """The candidate's latest verdict and, unless it wins by more than the noise, why it does not.
+
+        A tidied version of a kernel only has to be no slower.
+        """
         try:
             holder_source = holder.source()
         except UsageError as error:
@@ -231,10 +235,14 @@ class Session:
             return verdict, ""
         # On another day the whole machine may be slower, so a better speed-up earns a second look too.
         better_speedup = verdict.speedups["eager"] > holder.record.verdict.speedups["eager"]
-        if (verdict.time_ms or 0) >= holder.time_ms and not better_speedup:
+        if (verdict.time_ms or 0) >= holder.time_ms and not (better_speedup or tidied):
             return verdict, f"not faster than {holder.path}"
         old, new = self.evaluator.evaluate_all(self.problem, [holder_source, source], self._settings_of(verdict))
         new = new.model_copy(update={"tuned": verdict.tuned, "tuning": verdict.tuning})
+        if tidied and new.timing and old.timing:
+            no_slower = new.timing.median_ms <= max(old.timing.high_ms, 1.01 * old.timing.median_ms)
+            holds = no_slower and len(new.fallbacks) <= len(old.fallbacks)
+            return new, "" if holds else f"tidier, but slower than {holder.path}"
         if new.timing and (old.timing is None or new.timing.high_ms < 0.99 * old.timing.low_ms):
             return new, ""
         return new, f"in a second measurement, not faster than {holder.path} by more than the noise"
@@ -258,10 +266,10 @@ def _unpromoted(run: Run) -> list[Attempt]:
 
 def _judged_source(attempt: Attempt) -> str | None:
     """The source that the attempt's verdict is about, unless both its kernel.py and its reply have changed since."""
-    for name in ("kernel.py", "reply.md"):
-        with suppress(UsageError, Failure):
-            source = attempt.read(name) if name == "kernel.py" else extract(attempt.read(name))
-            if digest(source) == attempt.source_sha256:
+    for read in (Attempt.read, _candidate_of):
+        with suppress(UsageError):
+            source = read(attempt)
+            if isinstance(source, str) and digest(source) == attempt.source_sha256:
                 return source
     return None
 
@@ -271,8 +279,19 @@ def _earlier(run: Run, source: str) -> Attempt | None:
     return next((attempt for attempt in run.attempts if attempt.source_sha256 == sha256), None)
 
 
-def candidate_in(reply: str, cut_off: bool = False) -> str | Failure:
+def _candidate_of(attempt: Attempt) -> str | Failure:
+    """A server that sends the reasoning apart cuts at `</think>`, which can leave the answer on the wrong side."""
+    reply = attempt.read("reply.md")
+    parent = attempt.read(PARENT_FILE) if (attempt.folder / PARENT_FILE).exists() else None
+    candidate = candidate_in(reply, attempt.cut_off, parent)
+    if isinstance(candidate, Failure) and (attempt.folder / "reasoning.md").exists():
+        whole = candidate_in(f"{attempt.read('reasoning.md')}\n</think>\n{reply}", attempt.cut_off)
+        return whole if isinstance(whole, str) else candidate
+    return candidate
+
+
+def candidate_in(reply: str, cut_off: bool = False, parent: str | None = None) -> str | Failure:
     try:
-        return extract(reply, cut_off)
+        return source_in(reply, cut_off, parent)
     except Failure as failure:
         return failure

@@ -9,6 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.llm.replies.parser import extract
+from agent.search.session import _candidate_of
+from agent.store.records import Origin
+from agent.store.runs import Attempt
 from evaluator.errors import Failure
 from evaluator.limits import REPLY_BYTES
 from evaluator.source.static import check_source
@@ -50,6 +53,13 @@ CODE = f"{IMPORTS}\n{KERNEL}\n\n{CLASS}"
 DRAFT = f"{IMPORTS}\nclass ModelNew(nn.Module):\n    def forward(self, x):\n        return x + 1\n"
 SKETCH = "class ModelNew(nn.Module):\n    def forward(self, x):\n        ...\n"
 USAGE = "model = ModelNew()\nprint(model(torch.randn(4)))\n"
+COMPARISON = """size = 4
+x = torch.randn(size, device="cuda")
+reference, fast = Model().cuda(), ModelNew().cuda()
+torch.cuda.synchronize()
+with torch.no_grad():
+    assert torch.allclose(reference(x), fast(x))
+"""
 INPUTS = "def get_inputs():\n    return [torch.randn(1)]\n\n\ndef get_init_inputs():\n    return []\n"
 MAIN = f'if __name__ == "__main__":\n{indent(USAGE, "    ")}    get_inputs()\n'
 
@@ -101,6 +111,23 @@ FORMS = {
     "example after": f"{fence(CODE)}Use it so:\n{fence(USAGE)}{fence('pip install ninja' + chr(10), 'bash')}",
     "unfinished example after": f"{fence(CODE)}Use it so:\n```python\nmodel = ModelNew(",
     "unfinished inputs after": f"{fence(CODE)}And:\n```python\ndef get_inputs():\n    return [torch.randn(",
+    "example in the block": fence(f"{CODE}\n{USAGE}"),
+    "example without a fence": f"Here:\n\n{CODE}\n# Usage\n{USAGE}\nThat is all.",
+    "example with inputs and a comparison": fence(CODE + COMPARISON),
+    "example in a function": fence(f"{CODE}def check():\n{indent(USAGE, '    ')}check()\n"),
+    "example that calls its own inputs": fence(f"{CODE}{INPUTS}print(ModelNew(*get_init_inputs())(*get_inputs()))\n"),
+    "example before": f"To be used so:\n{fence(USAGE)}{fence(CODE)}",
+    "example that has the imports": fence(f"{IMPORTS}from fast import ModelNew\n{USAGE}") + fence(KERNEL + CLASS),
+    "example in a session": f"{fence(CODE)}{fence(indent(USAGE, '>>> '))}",
+    "cut off in its example": f"```python\n{CODE}\nmodel = ModelNew()\nprint(model(",
+    "before the tag": f"{fence(DRAFT)}Wait, no. Final:\n{fence(CODE)}</think>\n\nIt can't be made faster.",
+    "before the tag, which ends the reply": f"<think>\n{fence(CODE)}</think>",
+    "before the tag, unfenced": f"<think>So:\n\n{CODE}</think>That is the file.",
+    "before the tag, left open": f"```python\n{CODE}</think>That is the file.",
+    "before the tag and a closing remark": f"{fence(CODE)}That should do.\n</think>It fuses the chain.",
+    "before the tag, in two blocks": f"{fence(IMPORTS + KERNEL)}and\n{fence(CLASS)}</think>Done.",
+    "before an example and the tag": f"{fence(CODE)}Use it so:\n{fence(USAGE)}</think>Done.",
+    "before the tag, quoted after it": f"{fence(CODE)}</think>The class is:\n{fence(SKETCH)}Use it so:\n{fence(USAGE)}",
     "sketch after": f"{fence(CODE)}The class is:\n{fence(SKETCH)}",
     "split": f"{fence(IMPORTS)}The kernel:\n{fence(KERNEL)}The module:\n{fence(CLASS)}",
     "split, with C++ between": fence(IMPORTS + KERNEL) + fence("int main() { return 0; }\n", "cpp") + fence(CLASS),
@@ -148,11 +175,28 @@ def test_input_functions_stay_if_the_candidate_calls_them():
     assert same(extract(fence(code)), code)
 
 
+@pytest.mark.parametrize("needed", [KERNEL, f"{KERNEL}launch.calls = 0\n", f"{KERNEL}ModelNew.size = SIZES[0]\n"])
+@pytest.mark.parametrize("example_first", [False, True])
+def test_what_the_candidate_needs_outlives_an_example(needed, example_first):
+    rest = COMPARISON + needed if example_first else needed + COMPARISON
+    assert same(extract(fence(IMPORTS + CLASS + rest)), IMPORTS + CLASS + needed)
+
+
+def test_an_answer_that_the_server_filed_under_reasoning(tmp_path):
+    (tmp_path / "reasoning.md").write_text(f"So:\n{fence(CODE)}")
+    (tmp_path / "reply.md").write_text("The code above fuses the chain.")
+    assert _candidate_of(Attempt(tmp_path, 1, 1, Origin(author="tester"))) == CODE
+
+
 NO_CODE = {
     "empty": (" \n", "empty"),
     "prose": ("I can't write ModelNew for that.", "no Python code"),
     "another class": (fence(CODE.replace("ModelNew", "Model")), "does not define"),
     "only drafts": (f"<think>{fence(DRAFT)}</think>I give up.", "drafts"),
+    "a draft that is doubted": (f"{fence(DRAFT)}Wait, that is wrong.</think>Use a kernel.", "drafts"),
+    "a draft long before the tag": (f"{fence(DRAFT)}{'And so on. ' * 50}</think>Use a kernel.", "drafts"),
+    "a draft, then another class": (f"{fence(DRAFT)}</think>{fence(CODE.replace('ModelNew', 'Fast'))}", "drafts"),
+    "a draft, then an answer that is cut off": (f"{fence(DRAFT)}</think>```python\n{IMPORTS}x = (", "cut off"),
     "in the reasoning": (f"<think>\n{fence(DRAFT)}Now let me", "cut off"),
     "in a string": (f"{fence(DRAFT)}```python\n{CODE[: CODE.index('for (long')]}", "cut off"),
     "before the class": (f"{fence(DRAFT)}```python\n{IMPORTS}{KERNEL}", "cut off"),

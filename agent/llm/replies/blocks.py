@@ -1,12 +1,15 @@
 """Cuts a reply into blocks of Python, whether or not fences mark them."""
 
 import ast
+import builtins
 import re
+import symtable
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from evaluator.limits import SOURCE_BYTES
-from evaluator.source.static import parse
+from evaluator.source.static import globals_read, parse
 
 _FENCE = re.compile(r"(?P<before>((?!```|~~~).)*)(?P<mark>`{3,}|~{3,})(?P<gap>[ \t]*)(?P<info>[\w+#{.-][^`~]*)?")
 _PYTHON = re.compile(r"\{?\.?(py|triton|torch)|$", re.IGNORECASE)
@@ -24,6 +27,8 @@ _MOST_LINES, _MOST_PARTS, _MOST_PARSED = 100_000, 1000, SOURCE_BYTES
 
 @dataclass
 class Block:
+    """A piece of a reply that is, or is meant to be, Python."""
+
     text: str
     closed: bool = True  # by a fence, or by prose that follows: its author got to the end of it
     fenced: bool = False
@@ -67,40 +72,69 @@ class _Part:
 
 
 @dataclass
-class _Allowance:
+class _ParseBudget:
+    """How many more characters may be parsed."""
+
     left: int = _MOST_PARSED
 
     def spend(self, text: str) -> bool:
         allowed = self.left > 0
-        self.left -= 100 + len(text) * (len(text) <= SOURCE_BYTES)
+        self.left -= 100
+        if len(text) <= SOURCE_BYTES:  # a longer text is never parsed
+            self.left -= len(text)
         return allowed
 
 
 def blocks_of(text: str) -> list[Block]:
-    scanner, allowance, blocks = _Scanner(), _Allowance(), list[Block]()
+    scanner, budget, blocks = _Scanner(), _ParseBudget(), list[Block]()
     parts = _parts(text.split("\n")[-_MOST_LINES:])[-_MOST_PARTS:]
     for part in reversed(parts):
         closed, fenced = part is not parts[-1], part.language is not None
         whole = Block(_unindented(part.lines), closed, fenced)
         if not _PYTHON.match(part.language or "") and "ModelNew" not in whole.text:
             continue
-        if not allowance.spend(whole.text):
+        if not budget.spend(whole.text):
             break
         if fenced and ((whole.tree and whole.tree.body) or (closed and _starts_as_code(whole))):
             blocks.append(whole)  # if it has an error, that is the model's, and it should hear of it
             continue
         runs = scanner.runs(whole)
-        blocks += reversed(runs or [whole] * bool(part.language and not closed))
+        if not runs and part.language and not closed:
+            runs = [whole]
+        blocks += reversed(runs)
     return blocks[::-1]
 
 
+def names_in(source: str) -> tuple[set[str], set[str]]:
+    """The module-level names that the source defines, and those that it uses."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = symtable.symtable(source[:SOURCE_BYTES], "candidate.py", "exec")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return set(), set()
+    defined = {symbol.get_name() for symbol in module.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+    return defined, globals_read(module) - set(dir(builtins))
+
+
+def lines_of(statement: ast.stmt) -> range:
+    """Counted from 0, with its decorators."""
+    first = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
+    return range(first - 1, statement.end_lineno or first)
+
+
+def statements_of(block: Block) -> list[str]:
+    lines = block.text.split("\n")
+    return ["\n".join(lines[i] for i in lines_of(statement)) for statement in block.tree.body] if block.tree else []
+
+
 def _parts(lines: list[str]) -> list[_Part]:
-    parts, allowance = [_Part()], _Allowance()
+    parts, budget = [_Part()], _ParseBudget()
     for number, line in enumerate(lines):
         part = parts[-1]
         fence = _FENCE.fullmatch(line.rstrip()) if len(line) < 300 and ("```" in line or "~~~" in line) else None
-        if fence and part.language is not None and part.quotes % 2 and allowance.left > 0:
-            fence = None if _string_goes_on(part.lines, lines[number : number + 200], allowance) else fence
+        if fence and part.language is not None and part.quotes % 2 and budget.left > 0:
+            fence = None if _string_goes_on(part.lines, lines[number : number + 200], budget) else fence
         if not fence or not _is_boundary(fence, part):
             part.lines.append(line)
             part.quotes += line.count('"""') + line.count("'''")
@@ -118,11 +152,11 @@ def _is_boundary(fence: re.Match[str], part: _Part) -> bool:
     return part.language in (None, "markdown", "md") or fence["mark"].startswith(part.mark)
 
 
-def _string_goes_on(before: list[str], after: list[str], allowance: _Allowance) -> bool:
+def _string_goes_on(before: list[str], after: list[str], budget: _ParseBudget) -> bool:
     """Whether a fence is inside a string, and not the end of a block that left its string open."""
     end = next((i for i, line in enumerate(after, 1) if '"""' in line or "'''" in line), 0)
     block = Block(_unindented(before + after[:end]))
-    return bool(allowance.spend(block.text) and end and (block.tree or "was never closed" in block.error))
+    return bool(budget.spend(block.text) and end and (block.tree or "was never closed" in block.error))
 
 
 def _margin(line: str) -> str:
@@ -147,7 +181,7 @@ class _Scanner:
     """Finds the runs of top-level statements in text that mixes code and prose."""
 
     def __init__(self) -> None:
-        self._allowance = _Allowance()
+        self._budget = _ParseBudget()
 
     def runs(self, whole: Block) -> list[Block]:
         lines = whole.text.split("\n")
@@ -164,7 +198,7 @@ class _Scanner:
                 position = end
                 continue
             # In an open fence, a last line without a line end may be a statement that was cut short.
-            add([*lines[start:position], ""], position + whole.fenced)
+            add([*lines[start:position], ""], position + 1 if whole.fenced else position)
             start = next((i for i in range(position + 1, len(lines)) if lines[i][:1].strip()), len(lines))
             add(lines[position + 1 : start], start)  # Markdown's other kind of block: indented lines under prose
             position = start
@@ -175,12 +209,12 @@ class _Scanner:
         """None for prose. A statement with a syntax error counts if it starts as only code does."""
         if not lines[start].strip() or lines[start].startswith("#"):
             return start + 1
-        if self._allowance.left <= 0 or not (looks := _STATEMENT.match(lines[start])):
+        if self._budget.left <= 0 or not (looks := _STATEMENT.match(lines[start])):
             return None
         ends = (i for i in range(start + 1, len(lines) + 1) if i == len(lines) or not _CONTINUES.match(lines[i]))
         for end in ends:
             statement = Block("\n".join(lines[start:end]) + "\n")
-            if not self._allowance.spend(statement.text):
+            if not self._budget.spend(statement.text):
                 return None
             if statement.tree:
                 return end
