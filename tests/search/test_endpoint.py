@@ -102,6 +102,11 @@ PASSING = {
     "error in a stream": (stream(delta(content="lost"), {"error": {"message": "Overloaded"}}), "Overloaded"),
     "stream closes early": (stream(delta(content="lost")), "ended before"),
     "connection breaks": (Answer("data: ", headers={"Content-Length": "999"}), "ProtocolError"),
+    "content filter": (says("half", "content_filter"), "content filter"),
+    "filtered response": (
+        whole(response("incomplete") | {"incomplete_details": {"reason": "content_filter"}}),
+        "content filter",
+    ),
     "failed response": (stream({"type": "response.failed", "response": {"error": {"message": "Oops"}}}), "Oops"),
 }
 
@@ -126,6 +131,7 @@ FINAL = {
         "refused the key.*said: API key not",
     ),
     "model": (refusal(404, "No such model"), "does not know the model 'm'"),
+    "model that the key may not use": (refusal(403, "No access", "model_not_found"), "no access to the model 'm'"),
     "setting": (refusal(400, "Unsupported value: 'temperature'"), "refused the request.*temperature"),
 }
 
@@ -145,6 +151,7 @@ def test_failures_that_cannot_pass_stop_at_once(ask, server, monkeypatch, answer
         whole({"object": "error", "message": "This model's maximum context length is 4096 tokens.", "code": 400}, 400),
         refusal(400, "The decoder prompt (length 9000) is longer than the maximum model length of 4096."),
         refusal(400, "the request exceeds the available context size, try increasing it"),
+        refusal(429, "Request too large for m on tokens per min (TPM): Limit 30000, Requested 31000."),
         Answer("Request Entity Too Large", 413),
     ],
 )
@@ -157,6 +164,12 @@ def test_waits_grow_unless_the_server_names_one(ask, waits):
     later = [refusal(429, "Slow down", **{"Retry-After": wait}) for wait in ("150", "1.5", "86400")]
     assert ask(*[Answer(status=503)] * 3, *later, says("Hi"), retries=6).text == "Hi"
     assert waits[0] <= 1 <= waits[1] <= 2 <= waits[2] <= 4 and waits[3:] == [150, 1.5, 300]
+
+
+def test_a_delay_in_the_body_is_waited_for(ask, waits):
+    details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "37s"}]
+    assert ask(whole([{"error": {"code": 429, "message": "Quota", "details": details}}], 429), says("Hi")).text == "Hi"
+    assert waits == [37]
 
 
 def test_keep_alives_do_not_hold_off_the_deadline(ask):
@@ -213,6 +226,7 @@ def test_a_model_that_answers_only_on_the_responses_api(ask, server):
     assert (reply.text, reply.reasoning, reply.usage.tokens) == ("Hi", "Hm", 10)
     assert server.paths == ["/v1/chat/completions", "/v1/responses"]
     assert (server.requests[1]["max_output_tokens"], server.requests[1]["reasoning"]) == (9, {"effort": "high"})
+    assert server.requests[1]["store"] is False
 
 
 def test_a_whole_response_that_is_incomplete(ask, server):
@@ -226,6 +240,34 @@ def test_cost_is_the_providers_or_else_from_the_users_prices(ask):
     assert ask(says("Hi", cost=0.5), **prices).usage.cost == 0.5
     assert ask(says("Hi"), **prices).usage.cost == pytest.approx(0.3)
     assert ask(stream(delta("stop", content="Hi")), **prices).usage == Usage()
+
+
+def test_tokens_and_cost_that_providers_report_elsewhere_are_counted(ask):
+    assert ask(says("Hi", total_tokens=1120)).usage == Usage(input_tokens=100, output_tokens=1020)
+    upstream = {"cost_details": {"upstream_inference_cost": 2}}
+    assert ask(says("Hi", cost=0.5, is_byok=True, **upstream)).usage.cost == 2.5
+    assert ask(says("Hi", cost=0, **upstream)).usage.cost == 2
+    assert ask(says("Hi", cost=2, is_byok=False, **upstream)).usage.cost == 2
+    assert ask(says("Hi", cost=0, is_byok=True)).usage.cost is None
+    assert ask(says("Hi", cost=0), input_price=1000).usage.cost == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "mark"),
+    [
+        ("anthropic/claude-x", "cache_control"),
+        ("gpt-5.6", "prompt_cache_breakpoint"),
+        ("gpt-6", "prompt_cache_breakpoint"),
+    ],
+)
+def test_the_unchanging_start_is_marked_until_the_server_refuses(server, model, mark):
+    prompt = "The rules\n\n# Attempts so far\n\nOne\n\n# Your task\n"
+    server.answers = [refusal(400, f"Unknown parameter {mark}"), says("Hi")]
+    for name in (model, "gpt-5", "gpt-35-turbo"):
+        EndpointProposer(Options(model=name, base_url=server.url, retries=0)).propose(prompt, print)
+    (start, rest), *plain = server.prompts
+    assert (start["text"], start["text"] + rest["text"]) == ("The rules\n\n", prompt)
+    assert mark in start and mark not in rest and plain == [prompt] * 3
 
 
 def test_the_endpoint_can_come_from_the_environment(server, monkeypatch):

@@ -17,6 +17,8 @@ from evaluator.text import decode
 
 
 class CommandProposer:
+    """Runs a shell command once for each reply."""
+
     def __init__(self, command: str, timeout: float) -> None:
         try:
             program = next(word for word in shlex.split(command) if "=" not in word)

@@ -12,6 +12,7 @@ from typing import Any
 import openai
 
 from agent.llm.proposers.base import Progress, Reply, ServiceError
+from agent.llm.proposers.caching import cache_mark, marked
 from agent.llm.proposers.faults import Fault
 from agent.llm.proposers.wire import Gatherer
 from agent.llm.redact_keys import redact, without_keys
@@ -24,6 +25,8 @@ _MESSAGE_BYTES = 8 * REPLY_BYTES  # room for JSON's escapes
 
 
 class EndpointProposer:
+    """Asks a model over HTTP, and adapts its requests to what the server refuses."""
+
     def __init__(self, options: Options) -> None:
         assert options.model
         self.author, self._options = options.model, options
@@ -39,6 +42,7 @@ class EndpointProposer:
         self._responses_api = options.api == "responses"
         self._limit_name = "max_tokens"
         self._asks_for_usage = self._streams = True
+        self._cache_mark = cache_mark(options.model)
 
     def propose(self, prompt: str, progress: Progress) -> Reply:
         url, failures = redact(self._url or "OpenAI"), 0
@@ -65,7 +69,8 @@ class EndpointProposer:
 
     def _request(self, prompt: str) -> dict[str, Any]:
         """Only what the user set is sent: many models refuse a setting even at its default."""
-        options, messages = self._options, [{"role": "user", "content": prompt}]
+        content = marked(prompt, self._cache_mark, "input_text" if self._responses_api else "text")
+        options, messages = self._options, [{"role": "user", "content": content}]
         request: dict[str, Any] = {
             "model": options.model,
             "stream": self._streams or None,
@@ -75,6 +80,7 @@ class EndpointProposer:
         if self._responses_api:
             effort = options.reasoning_effort and {"effort": options.reasoning_effort}
             request |= {"input": messages, "max_output_tokens": options.reply_tokens, "reasoning": effort}
+            request["store"] = False  # or else the provider keeps the user's source
         else:
             request |= {
                 "messages": messages,
@@ -91,6 +97,8 @@ class EndpointProposer:
             self._responses_api = True
         elif "max_completion_tokens" in fault.text and "context" not in fault.text:
             self._limit_name = "max_completion_tokens"
+        elif self._cache_mark and re.search(r"cache|\bcontent\b", fault.text):
+            self._cache_mark = {}
         elif "stream_options" in fault.text:
             self._asks_for_usage = False
         elif re.search(r"\bstream(ing)?\b", fault.text, re.IGNORECASE):
@@ -132,7 +140,7 @@ class EndpointProposer:
     def _completed(self, reply: Reply) -> Reply:
         reply.text, reply.reasoning = without_keys(reply.text), without_keys(reply.reasoning)
         usage, prices = reply.usage, (self._options.input_price, self._options.output_price)
-        if usage.cost is None and usage.tokens and prices != (None, None):
+        if not usage.cost and usage.tokens and prices != (None, None):
             usage.cost = (usage.input_tokens * (prices[0] or 0) + usage.output_tokens * (prices[1] or 0)) / 1e6
         return reply
 

@@ -5,8 +5,12 @@ from typing import Any
 from agent.llm.proposers.base import Reply, Usage
 from agent.llm.proposers.faults import Fault
 
+_FILTERED = "the provider's content filter stopped the reply"
+
 
 class Gatherer:
+    """Takes one request's messages as they come, and raises a Fault at one that reports a failure."""
+
     def __init__(self) -> None:
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -38,6 +42,8 @@ class Gatherer:
         for choice in (message.get("choices") or [])[:1]:
             if choice.get("error") or choice.get("finish_reason") == "error":
                 raise Fault(choice)
+            if str(choice.get("finish_reason")).startswith("content_filter"):
+                raise Fault(_FILTERED)
             part = choice.get("delta") or choice.get("message") or {}
             self._add(self._text, part.get("content") or part.get("refusal"))
             self._add(self._reasoning, part.get("reasoning_content") or part.get("reasoning"))
@@ -53,6 +59,8 @@ class Gatherer:
     def _response(self, response: dict[str, Any]) -> None:
         if response.get("error") or response.get("status") == "failed":
             raise Fault(response)
+        if (response.get("incomplete_details") or {}).get("reason") == "content_filter":
+            raise Fault(_FILTERED)
         if not self._text:
             for item in response.get("output") or []:
                 self._add(self._text if item.get("type") == "message" else self._reasoning, item.get("content"))
@@ -68,8 +76,18 @@ class Gatherer:
 
     def _count(self, usage: Any) -> None:
         if isinstance(usage, dict):
-            self._usage = Usage(
-                input_tokens=usage.get("prompt_tokens") or usage.get("input_tokens") or 0,
-                output_tokens=usage.get("completion_tokens") or usage.get("output_tokens") or 0,
-                cost=usage["cost"] if isinstance(usage.get("cost"), int | float) else None,
-            )
+            read = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
+            written = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+            # Gemini counts thinking only in the total, and charges for it as output.
+            written = max(written, (usage.get("total_tokens") or 0) - read)
+            self._usage = Usage(input_tokens=read, output_tokens=written, cost=_cost(usage))
+
+
+def _cost(usage: dict[str, Any]) -> float | None:
+    """With the user's own key for the model's provider, OpenRouter's `cost` is only its fee."""
+    parts = [usage.get("cost")]
+    upstream = (usage.get("cost_details") or {}).get("upstream_inference_cost")
+    if usage.get("is_byok") or (upstream and not usage.get("cost")):
+        parts.append(upstream)
+    known = [part for part in parts if isinstance(part, int | float)]
+    return sum(known) if len(known) == len(parts) else None
