@@ -18,9 +18,13 @@ _RECOMPILES = 256  # frames behind a graph break are compiled once for each copy
 
 
 def capture(
-    model: Function, examples: Sequence[Callable[[Function], Any]], device: torch.device, paths: dict[int, str]
+    model: Function,
+    examples: Sequence[Callable[[Function], Any]],
+    shapes: Sequence[Sequence[torch.Size]],
+    device: torch.device,
+    paths: dict[int, str],
 ) -> list[Captured]:
-    """Each example calls the function that it is given. `paths` names the model's weights by their ids.
+    """Each example calls the function that it is given, on tensors of its `shapes`. `paths` names weights by their ids.
 
     With several examples, a first round lets Dynamo find the sizes that differ and make them symbols, and the graphs
     of the second round are kept.
@@ -32,12 +36,18 @@ def capture(
         graphs.append(graph := Captured(module, device))
         return lambda *given: module(*given) if observed is None else graph.observe(given, observed, paths)
 
+    def generality(number: int) -> tuple[int, int]:
+        return -sum(shape.count(1) for shape in shapes[number]), sum(shape.numel() for shape in shapes[number])
+
+    # The second call is the first with symbols. It is traced best on the largest example, with the fewest sizes of 1.
+    ranked = sorted(range(len(examples)), key=generality)
+    least_general, others = ranked[:1], ranked[:0:-1]
     compiled = compile_anew(model, backend=backend, dynamic=None if len(examples) > 1 else False)
     # Without this, an example with a batch of 1 would get a graph of its own.
     any_size = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     with any_size, torch._dynamo.config.patch(specialize_float=True):
-        for example in examples if len(examples) > 1 else ():
-            example(compiled)
+        for number in [*least_general, *others] if others else ():
+            examples[number](compiled)
         for observed, example in enumerate(examples):  # noqa: B007
             example(compiled)
     return [graph for graph in graphs if graph.calls]

@@ -57,12 +57,11 @@ class Finder:
         self._fp32, self._costs = subject.fp32_settings.precision, Costs(subject.device)
         model = subject.copy()
         self._labels = Labels(model)
-        callers = [subject.caller(model, number) for number in range(len(subject.examples))]
+        calls = [subject.caller(model, number).once for number in range(len(subject.examples))]
+        shapes = [[tensor.shape for tensor in tensors_in(example)] for example in subject.examples]
         start = time.monotonic()
         try:
-            self._graphs = capture(
-                model, [caller.once for caller in callers], subject.device, self._labels.weight_paths
-            )
+            self._graphs = capture(model, calls, shapes, subject.device, self._labels.weight_paths)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -1,11 +1,13 @@
 """Says where in the model's module tree a place lies."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import groupby
 
 from torch import fx, nn
 
 from agent.graph.regions import Place, common_start, module_calls
+from agent.graph.regions_flow import Flow
 from agent.model.costs import timed_calls
 from agent.model.state import tensors_in, walk
 
@@ -38,7 +40,7 @@ class Labels:
 
     def _from_calls(self, place: Place) -> str:
         """The module, if the place is all of its work. Otherwise the layers of it that the place calls."""
-        work = [module_calls(node) for node in place.nodes if not place.flow.is_view(node)] or [()]
+        work = _work(place.flow, place.nodes) or [module_calls(node) for node in place.nodes]
         common = common_start(work)
         is_whole = self._work_in(place)[common] <= len(work)
         children = groupby((calls for calls in work if len(calls) > len(common)), key=lambda calls: calls[len(common)])
@@ -51,8 +53,7 @@ class Labels:
     def _work_in(self, place: Place) -> Counter[tuple[str, ...]]:
         flow = place.flow
         if id(flow) not in self._sizes:
-            nodes: list[fx.Node] = [*(node for run in flow.runs for node in run), *flow.boundaries]
-            work = [module_calls(node) for node in nodes if not flow.is_view(node)]
+            work = _work(flow, flow.base)
             self._sizes[id(flow)] = Counter(calls[:depth] for calls in work for depth in range(len(calls) + 1))
         return self._sizes[id(flow)]
 
@@ -60,6 +61,12 @@ class Labels:
         """Dynamo names a call by its module's id, with a suffix from the second call on."""
         number = call.partition("@")[0]
         return self._modules[int(number)][0] if number.isdigit() and int(number) in self._modules else ""
+
+
+def _work(flow: Flow, nodes: Iterable[fx.Node]) -> list[tuple[str, ...]]:
+    """The module calls around each node that computes floats."""
+    calls = (node for node in nodes if node.op.startswith("call") and flow.steps[node].is_float)
+    return [module_calls(node) for node in calls if not flow.is_view(node)]
 
 
 def _chain(paths: list[str]) -> str:

@@ -48,7 +48,7 @@ def stored_in(graph: Captured, workspace: Path, fp32: Precision) -> list[Stored]
         precision = fp32 if solution.record.contest.precision in _FP32 else solution.record.contest.precision
         problem, fitted = solution.problem(), _at_examples(occurrence, graph)
         problem = problem if fitted.digest == problem.digest else _as_region(fitted, precision)
-        candidates += [Stored(solution, problem, precision, place) for place in places if place.nodes]
+        candidates += [Stored(solution, problem, precision, place) for place in places if _is_sure(place)]
 
     owners: dict[fx.Node, str] = {}
     chosen = []
@@ -70,6 +70,13 @@ def _without_guards(graph: Captured) -> Any:
 def _place(flow: Flow, nodes: frozenset[fx.Node]) -> Place:
     live = (node for node in nodes if node in flow.base and node.op.startswith("call"))
     return Place(flow, trimmed(flow, sorted(live, key=flow.position.__getitem__)))
+
+
+def _is_sure(place: Place) -> bool:
+    """The matcher takes a varying size that was traced at 1 for a constant."""
+    values = (node.meta["example_value"] for node in place.sources if place.flow.steps[node].dtype)
+    symbols = (size.node for value in values for size in value.shape if isinstance(size, torch.SymInt))
+    return bool(place.nodes) and all(symbol.hint != 1 or symbol.expr.is_number for symbol in symbols)
 
 
 def _as_region(problem: Problem, precision: Precision) -> Problem:
