@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import warnings
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,7 @@ def test_a_repository_replaces_nothing_but_an_earlier_export(tmp_path):
 
 
 @pytest.mark.slow
-def test_kernelize_loads_the_layer_and_respects_its_flags(tmp_path):
+def test_kernelize_loads_the_layer_and_respects_its_flags(tmp_path, monkeypatch):
     from kernels import LocalLayerRepository, Mode, kernelize, replace_kernel_forward_from_hub, use_kernel_mapping
 
     shutil.copy(RELEASED / "scale.py", tmp_path)
@@ -55,7 +56,8 @@ def test_kernelize_loads_the_layer_and_respects_its_flags(tmp_path):
     done = fusewright("export", "scale", "--format", "kernels", "-o", "repository", *QUICK, cwd=tmp_path)
     assert "Its layer is Scale" in done.stdout, done.stderr
     check_folder(tmp_path / "repository")
-    kind = runpy.run_path(str(tmp_path / "scale.py"))["Model"]
+    monkeypatch.syspath_prepend(tmp_path)  # torch.compile imports the module of what it traces
+    kind = import_module("scale").Model
     replace_kernel_forward_from_hub(kind, "Scale")
     mapping = {"Scale": {"cpu": LocalLayerRepository(tmp_path / "repository", layer_name="Scale")}}
     x = torch.randn(8, 32)
