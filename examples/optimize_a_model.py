@@ -21,7 +21,7 @@ device, batch = ("cuda", 256) if torch.cuda.is_available() else ("cpu", 8)
 model = nn.Sequential(Block(16), Block(16), Block(16)).to(device).eval()
 images = torch.randn(batch, 16, 64, 64, device=device)
 
-result = optimize(model, images, extra_examples=[images[:1]])  # the kernels then serve every batch size between
+result = optimize(model, images)
 print(result)
 result.save("fast.py")
 

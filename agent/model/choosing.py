@@ -139,6 +139,11 @@ class Chooser:
         elif offers:
             self.refusals = {region: reason for region, reason in self.refusals.items() if region not in offers}
             self._kept, self._variants["fused"] = self._kept | offers, variant
+            self.notes += [
+                f"The kernel for {offer.kernel.name} serves only the sizes of example_inputs, and not the whole range."
+                for offer in offers.values()
+                if offer.verdict.sizes and not offer.kernel.signature.axes
+            ]
         self._offer_seconds = max(self._offer_seconds, time.monotonic() - start)
 
     def _times(self, variants: dict[str, Variant]) -> dict[str, list[float]]:

@@ -191,7 +191,7 @@ def test_graph_breaks_keep_repeats_together_and_leave_nothing_compiled():
 def test_a_key_value_cache_is_an_input_or_a_boundary_and_stays_as_it_is(static):
     from transformers import DynamicCache, StaticCache
 
-    model = tiny_llama()
+    model = tiny_llama(layers=2)
     cache = StaticCache(config=model.config, max_cache_len=8) if static else DynamicCache(config=model.config)
     with torch.no_grad():
         model(torch.randint(50, (1, 4)), past_key_values=cache)

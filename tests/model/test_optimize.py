@@ -26,7 +26,22 @@ from agent.store.runs import runs_of
 from evaluator import MachineError, UsageError
 
 QUICK = {"baselines": ["eager"], "progress": None}
-OWN_CODE = "\n\nclass ModelNew(Model):\n    pass\n"
+OWN_CODE = """
+import ctypes
+
+library = ctypes.CDLL(None)
+library.memcpy.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+class ModelNew(Model):
+    '''The problem's own code, and a native call that stands for a kernel.'''
+
+    def forward(self, *inputs):
+        result = super().forward(*inputs).contiguous()
+        out = torch.empty_like(result)
+        library.memcpy(out.data_ptr(), result.data_ptr(), result.nbytes)
+        return out
+"""
 
 
 @pytest.fixture
@@ -98,7 +113,7 @@ def test_a_kernel_that_really_wins_is_kept_and_follows_the_weights(tmp_path_fact
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_model_with_blocks_and_chains(tmp_path, any_kernel_wins, device):
     model, x = Net().to(device).eval(), torch.randn(4, 3, 16, 16, device=device)
-    result = optimize(model, (x,), workspace=tmp_path, max_parts=2, **QUICK)
+    result = optimize(model, (x,), workspace=tmp_path, max_parts=1, **QUICK)
     assert sorted(part.swapped or "max_parts" in part.reason for part in result.parts) == [True] * 3, result
     assert (result.times_ms.keys(), len(catalogue.regions(tmp_path))) == ({"eager", "fused"}, 3)
     assert list(map(id, result.model.state_dict(keep_vars=True).values())) == list(map(id, model.state_dict(keep_vars=True).values()))  # fmt: skip
@@ -112,13 +127,13 @@ def test_a_model_with_blocks_and_chains(tmp_path, any_kernel_wins, device):
 
 @pytest.mark.slow
 def test_a_kernel_submitted_for_an_encoders_region_serves_padded_and_unpadded_batches(tmp_path, evaluator, any_kernel_wins):  # fmt: skip
-    model, arguments = tiny_bert(), {"extra_examples": [tokens(1, 3), tokens(6, 12)], "fuser": False, "workspace": tmp_path}  # fmt: skip
+    model, arguments = tiny_bert(), {"extra_examples": [tokens(6, 12)], "fuser": False, "workspace": tmp_path}  # fmt: skip
     name = submit_own_code(evaluator, tmp_path, optimize(model, tokens(2, 8), **arguments, **QUICK), "attention")
     result = optimize(model, tokens(2, 8), **arguments, **QUICK)
     assert [part.problem for part in result.parts if part.swapped] == [name], result
-    for batch in (tokens(2, 8, padded=False), tokens(5, 11), tokens(3, 4)):
+    for batch in (tokens(2, 8, padded=False), tokens(5, 11), tokens(3, 9)):
         output, count = kernels_run(result.model, **batch)
-        torch.testing.assert_close((output[0], count), (model(**batch)[0].detach(), 2))
+        torch.testing.assert_close((output[0], count), (model(**batch)[0].detach(), 1))
 
 
 @pytest.mark.slow
@@ -132,8 +147,10 @@ def test_a_kernel_in_a_decoders_layers_gives_the_same_tokens_through_generate(tm
     result = optimize(model, step, **arguments, **QUICK)
     assert (cache.get_seq_length(), cache.layers[0].keys.dtype) == (5, torch.float32)
     greedy = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
-    assert torch.equal(result.model.generate(prompt, **greedy), model.generate(prompt, **greedy))
-    assert sum(decision.replaced for decision in decisions_of(result.model)) == 2, result
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)  # the prompt and the single tokens both run the kernel
+        assert torch.equal(result.model.generate(prompt, **greedy), model.generate(prompt, **greedy))
+    assert sum(decision.replaced for decision in decisions_of(result.model)) == 1, result
 
 
 def test_a_stored_kernel_is_verified_at_another_width_and_a_training_step_is_not_promised(tmp_path, evaluator, any_kernel_wins):  # fmt: skip
