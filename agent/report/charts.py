@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from agent.report.contests import Candidate, ContestResults
 from agent.report.formatting import baseline_name
-from agent.report.standings import Candidate, Standing
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def bars(ours: list[Candidate]) -> list[Bar]:
     return [*baselines, *reversed(own), *floor]
 
 
-def glance(candidate: Candidate) -> list[Bar]:
+def row_bars(candidate: Candidate) -> list[Bar]:
     """The bars of a leaderboard's row, which has room for one of each colour."""
     return [bar for bar in bars([candidate]) if bar.label != baseline_name("max-autotune")]
 
@@ -40,9 +40,9 @@ def percent(part: float, whole: float) -> float:
 class Progress:
     """Time, on a logarithmic scale, against the number of attempts. It needs one that is verified."""
 
-    def __init__(self, standing: Standing) -> None:
-        self._attempts = standing.attempts
-        self.levels = [bar for bar in glance(standing.ranked[0]) if bar.kind != "ours"]
+    def __init__(self, results: ContestResults) -> None:
+        self._attempts = results.attempts
+        self.levels = [bar for bar in row_bars(results.ranked[0]) if bar.kind != "ours"]
         times = [*(a.time_ms for a in self._attempts if a.time_ms), *(level.ms for level in self.levels)]
         low, high = math.log10(min(times)), math.log10(max(times))
         margin = max(0.08 * (high - low), 0.05)

@@ -13,10 +13,10 @@ import jinja2
 from markupsafe import Markup
 
 from agent.report import charts, tree
+from agent.report.contents import ReportContents
+from agent.report.contests import anchor, outcome
 from agent.report.formatting import baseline_name, printable
-from agent.report.gathering import Gathering
-from agent.report.listings import Listings
-from agent.report.standings import anchor, outcome
+from agent.report.highlighting import Highlighter
 from agent.report.text import breakable, figure, size
 from agent.store.networks import TITLES
 from agent.store.results import SPEEDUP_CAP, result_line, summarise
@@ -24,27 +24,27 @@ from agent.store.results import SPEEDUP_CAP, result_line, summarise
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def render(gathering: Gathering) -> str:
-    environment, standings = _environment(), gathering.standings
+def render(contents: ReportContents) -> str:
+    environment, contests = _environment(), contents.contests
     style, script = ((_TEMPLATES / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
     policy = (
         f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'; "
         "img-src data:; base-uri 'none'; form-action 'none'"
     )
-    bests = [result_line(s.contest, best.verdict, Path()) if (best := s.best) else None for s in standings]
+    bests = [result_line(s.contest, best.verdict, Path()) if (best := s.best) else None for s in contests]
     return environment.get_template("page.html.jinja").render(
         style=Markup(style),
         script=Markup(script),
         policy=Markup(policy),
-        standings=standings,
-        networks=gathering.networks,
-        faults=gathering.faults,
-        wanted=gathering.wanted,
-        outcomes=Counter(outcome(standing.best) for standing in standings),
+        contests=contests,
+        networks=contents.networks,
+        warnings=contents.warnings,
+        wanted=contents.wanted,
+        outcomes=Counter(outcome(results.best) for results in contests),
         summary=summarise(bests, ["eager", "compile"]),
         cap=SPEEDUP_CAP,
         date=datetime.now(timezone.utc),
-        views=((name, _packed(html)) for name, html in _views(environment, gathering)),
+        views=((name, _packed(html)) for name, html in _views(environment, contents)),
     )
 
 
@@ -60,7 +60,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {function.__name__: function for function in (breakable, figure, size, outcome)}
     environment.filters["baseline"] = baseline_name
-    environment.globals |= {"charts": charts, "tree": tree, "listings": Listings()}
+    environment.globals |= {"charts": charts, "tree": tree, "highlighter": Highlighter()}
     return environment
 
 
@@ -69,23 +69,23 @@ def _shown(value: Any) -> Any:
     return value if isinstance(value, Markup) else printable(str(value))
 
 
-def _views(environment: jinja2.Environment, gathering: Gathering) -> Iterator[tuple[str, str]]:
+def _views(environment: jinja2.Environment, contents: ReportContents) -> Iterator[tuple[str, str]]:
     """Solutions come first, and then the latest attempts, since highlighting runs out in a very large workspace."""
     contest, candidate, problem, network = (
         environment.get_template(f"{name}.html.jinja") for name in ("contest", "candidate", "problem", "network")
     )
-    standings = gathering.standings
-    shown = {standing.id for standing in standings}
-    for record in gathering.networks:
+    contests = contents.contests
+    shown = {results.id for results in contests}
+    for record in contents.networks:
         yield f"network:{record.id}", network.render(network=record, titles=TITLES, anchor=anchor, shown=shown)
-    for standing in standings:
-        yield standing.id, contest.render(standing=standing)
-        for solution in standing.solutions:
-            yield solution.id, candidate.render(standing=standing, candidate=solution)
-        yield f"{standing.id}/problem", problem.render(standing=standing)
-    attempts = ((standing, attempt) for standing in standings for attempt in standing.attempts)
-    for standing, attempt in sorted(attempts, key=lambda pair: pair[1].file.path, reverse=True):
-        yield attempt.id, candidate.render(standing=standing, candidate=attempt)
+    for results in contests:
+        yield results.id, contest.render(results=results)
+        for solution in results.solutions:
+            yield solution.id, candidate.render(results=results, candidate=solution)
+        yield f"{results.id}/problem", problem.render(results=results)
+    attempts = ((results, attempt) for results in contests for attempt in results.attempts)
+    for results, attempt in sorted(attempts, key=lambda pair: pair[1].file.path, reverse=True):
+        yield attempt.id, candidate.render(results=results, candidate=attempt)
 
 
 def _packed(html: str) -> Markup:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from agent.report.standings import Candidate
+from agent.report.contests import Candidate
 
 _DEEPEST = 8  # a long line of descent must not push its rows out of sight
 

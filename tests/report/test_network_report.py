@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 from test_report import HOSTILE, PHONE, SHOWN, browser, bundled_solution, page, visit  # noqa: F401
 
-from agent.report.gathering import Gathering
+from agent.report.contents import ReportContents
 from agent.store.networks import NetworkRecord, RegionRecord
 
 
@@ -33,5 +33,5 @@ def test_a_network_has_a_page_that_leads_to_its_kernels(tmp_path, page):  # noqa
 def test_a_damaged_result_is_named_and_the_others_are_kept(tmp_path):
     network().save(tmp_path)
     (tmp_path / "networks" / "cut.json").write_text('{"name": ')
-    gathering = Gathering(tmp_path)
-    assert ([record.name for record in gathering.networks], "cut.json is damaged" in gathering.faults[0]) == (["Net"], True)  # fmt: skip
+    contents = ReportContents(tmp_path)
+    assert ([record.name for record in contents.networks], "cut.json is damaged" in contents.warnings[0]) == (["Net"], True)  # fmt: skip

@@ -13,7 +13,7 @@ from sources import Task
 
 from agent.cli.report import report
 from agent.options import load_options
-from agent.report.listings import Listings
+from agent.report.highlighting import Highlighter
 from agent.search import manual
 from agent.search.session import Session
 from agent.store import bundled
@@ -346,6 +346,6 @@ def test_a_large_workspace(page, workspace, monkeypatch):
 @pytest.mark.parametrize("padding", ["", "x" * 2000, "\n" * 200_000], ids=["highlighted", "wide", "long"])
 def test_a_listing_keeps_every_character(padding):
     source = f"\n\nA = r'''\n#include <a.h>\n/* open\n\n'''\nB = f\"\"\"{{1}} é\"\"\"\t# {HOSTILE}\n{padding}'''\n"
-    listing = Listings().listing(source)
+    listing = Highlighter().listing(source)
     assert re.sub(r"</?(i|span)\b[^>]*>", "", listing).count("<") == 0 and ("<i " in listing) == (not padding)
     assert type(listing)(re.sub("<[^>]*>", "", listing)).unescape() == source.replace(HOSTILE, SHOWN)

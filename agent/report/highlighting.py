@@ -69,12 +69,12 @@ class Diff:
         return sum(change.kind == kind for hunk in self.hunks for change in hunk)
 
 
-class Listings:
+class Highlighter:
     """Highlights the sources that are asked for first, and leaves the rest of a very large workspace plain."""
 
     def __init__(self) -> None:
         self._highlighted: dict[str, list[str]] = {}
-        self._allowance = _HIGHLIGHTED_IN_ALL
+        self._characters_left = _HIGHLIGHTED_IN_ALL
 
     def listing(self, source: str) -> Markup:
         return Markup("".join(f"<span>{line}\n</span>" for line in self._lines(source)))
@@ -98,10 +98,10 @@ class Listings:
     def _lines(self, source: str) -> list[str]:
         """As HTML."""
         if source not in self._highlighted:
-            too_large = len(source) > min(self._allowance, _HIGHLIGHTED_IN_ONE)
+            too_large = len(source) > min(self._characters_left, _HIGHLIGHTED_IN_ONE)
             if too_large or max(map(len, _split(source))) > _HIGHLIGHTED_IN_A_LINE:
                 return _split(escape(printable(source)))
-            self._allowance -= len(source)
+            self._characters_left -= len(source)
             self._highlighted[source] = _highlight(source)
         return self._highlighted[source]
 

@@ -48,7 +48,7 @@ class Candidate:
 
 
 @dataclass
-class Standing:
+class ContestResults:
     contest: Contest
     problem: File
     solutions: list[Candidate] = field(default_factory=list)  # fastest first

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from agent.report.standings import Candidate, File, Standing, anchor
+from agent.report.contests import Candidate, ContestResults, File, anchor
 from agent.store.layout import damaged, solution_folders
 from agent.store.leaderboard import is_wanted
 from agent.store.networks import NetworkRecord, load_network, network_files
@@ -19,22 +19,22 @@ from evaluator.text import digest, read_text, shorten
 _REPLY_CHARACTERS = 20_000  # of a reply without code
 
 
-class Gathering:
+class ReportContents:
     """`wanted` narrows it as it does the leaderboard, which also lists protocols apart."""
 
     def __init__(self, workspace: Path, **wanted: Any) -> None:
         self.wanted = {"protocol": "strict", **wanted}
-        self.faults: list[str] = []
-        self._standings: dict[str, Standing] = {}
+        self.warnings: list[str] = []
+        self._contests: dict[str, ContestResults] = {}
         self._read_each(sorted(map(Path, solution_folders(workspace, None))), self._read_solution)
         self._read_each(_run_folders(workspace), self._read_run)
         self.networks: list[NetworkRecord] = []
         self._read_each(network_files(workspace), lambda file: self.networks.append(load_network(file)))
-        self.standings = [self._standings[name] for name in sorted(self._standings, key=str.casefold)]
-        for standing in self.standings:
-            standing.solutions.sort(key=lambda solution: solution.time_ms or 0)
-            attempts = {attempt.origin.attempt: attempt for attempt in standing.attempts}
-            for candidate in (*standing.solutions, *standing.attempts):
+        self.contests = [self._contests[name] for name in sorted(self._contests, key=str.casefold)]
+        for results in self.contests:
+            results.solutions.sort(key=lambda solution: solution.time_ms or 0)
+            attempts = {attempt.origin.attempt: attempt for attempt in results.attempts}
+            for candidate in (*results.solutions, *results.attempts):
                 candidate.parent = attempts.get(candidate.origin.parent or "")
 
     def _read_each(self, folders: list[Path], read: Callable[[Path], None]) -> None:
@@ -42,10 +42,10 @@ class Gathering:
             try:
                 read(folder)
             except OSError as error:
-                self.faults.append(f"Can't read {error.filename or folder}: {error.strerror}.")
+                self.warnings.append(f"Can't read {error.filename or folder}: {error.strerror}.")
             except UsageError as error:
                 if folder.exists():  # else another run has just replaced it
-                    self.faults.append(str(error))
+                    self.warnings.append(str(error))
 
     def _read_solution(self, folder: Path) -> None:
         record = load_solution(folder).record
@@ -53,10 +53,10 @@ class Gathering:
             raise damaged(folder, "a time has an impossible value")
         if self._is_wanted(record.contest, record.machine.device, {record.verdict.backend}):
             root = folder.parents[3]
-            standing = self._standing(record.contest, folder, root)
+            results = self._results_of(record.contest, folder, root)
             kernel = self._file(folder / "kernel.py", root, record.source_sha256)
-            name = f"{standing.id}/{record.verdict.backend}-{record.source_sha256[:8]}"
-            standing.solutions.append(Candidate(name, record.origin, record.verdict, kernel, record=record))
+            name = f"{results.id}/{record.verdict.backend}-{record.source_sha256[:8]}"
+            results.solutions.append(Candidate(name, record.origin, record.verdict, kernel, record=record))
 
     def _read_run(self, folder: Path) -> None:
         run = Run.open(folder)
@@ -64,24 +64,24 @@ class Gathering:
         if not all(map(_is_possible, verdicts)):
             raise UsageError(f"{folder / 'events.jsonl'} is damaged (a time has an impossible value). Restore it.")
         if lost := {*folder.glob("[0-9]*")} - {attempt.folder for attempt in run.attempts}:
-            self.faults.append(f"{folder / 'events.jsonl'} lacks {len(lost)} of the run's attempts. Restore it.")
+            self.warnings.append(f"{folder / 'events.jsonl'} lacks {len(lost)} of the run's attempts. Restore it.")
         options = run.header.options
         backends = {str(options.get("backend")), *(verdict.backend for verdict in verdicts)}
         if run.attempts and self._is_wanted(run.header.contest, str(options.get("device")), backends):
-            standing = self._standing(run.header.contest, folder, folder.parents[1])
+            results = self._results_of(run.header.contest, folder, folder.parents[1])
             for attempt in run.attempts:
-                standing.attempts.append(self._candidate(attempt, standing))
+                results.attempts.append(self._candidate(attempt, results))
 
-    def _candidate(self, attempt: Attempt, standing: Standing) -> Candidate:
-        number = len(standing.attempts) + 1
+    def _candidate(self, attempt: Attempt, results: ContestResults) -> Candidate:
+        number = len(results.attempts) + 1
         file = self._file(attempt.path, attempt.folder.parents[2], attempt.source_sha256)
         remark = attempt.settled.remark if attempt.settled else ""
-        return Candidate(f"{standing.id}/{number}", attempt.origin, attempt.verdict, file, number=number, remark=remark)
+        return Candidate(f"{results.id}/{number}", attempt.origin, attempt.verdict, file, number=number, remark=remark)
 
-    def _standing(self, contest: Contest, folder: Path, root: Path) -> Standing:
-        if (name := anchor(contest)) not in self._standings:
-            self._standings[name] = Standing(contest, self._file(folder / "problem.py", root))
-        return self._standings[name]
+    def _results_of(self, contest: Contest, folder: Path, root: Path) -> ContestResults:
+        if (name := anchor(contest)) not in self._contests:
+            self._contests[name] = ContestResults(contest, self._file(folder / "problem.py", root))
+        return self._contests[name]
 
     def _file(self, path: Path, root: Path, sha256: str | None = None) -> File:
         name, is_code = str(path.relative_to(root)), path.suffix == ".py"
@@ -90,7 +90,7 @@ class Gathering:
             if sha256 and sha256 not in (digest(text), digest(text.rstrip() + "\n")):
                 raise UsageError(f"{path} has changed since it was judged. Restore it, or judge it anew with `submit`.")
         except UsageError as error:
-            self.faults.append(str(error))
+            self.warnings.append(str(error))
             return File(name, fault=str(error))
         return File(name, text if is_code else shorten(text, _REPLY_CHARACTERS))
 
