@@ -10,6 +10,7 @@ from agent.store.results import Line
 from evaluator import UsageError
 
 STYLES = ("table", "markdown", "csv", "json")
+_SHORTFALLS = {"loss": "slower than", "tie": "ties with"}
 _HEADER = [
     "problem",
     "device",
@@ -52,19 +53,26 @@ def leaderboard(name: str | None, given: dict[str, Any], style: str) -> int:
         for row in rows:
             say_json(row)
     elif rows or style == "csv":
-        cells = [[str(row["rank"])] * bool(name) + _cells(row, "" if style == "csv" else "x") for row in rows]
-        say_table(["rank"] * bool(name) + _HEADER, cells, style)
+        header, cells = _HEADER, [_cells(row, "" if style == "csv" else "x") for row in rows]
+        if name:
+            header = ["rank", *header]
+            cells = [[str(row["rank"]), *rest] for row, rest in zip(rows, cells, strict=True)]
+        say_table(header, cells, style)
+    if broken := [row for row in rows if row["kernel"] != "intact"]:
+        more = f", and so are the kernels of {len(broken) - 1} more rows" if broken[1:] else ""
+        tell(f"Warning: {broken[0]['path']} is missing or edited{more}. Restore it, or judge it anew with `submit`.")
     return 0
 
 
 def _cells(row: Line, times: str) -> list[str]:
-    overrides = [f"{name}={value}" for name, value in row["overrides"].items()]
-    conditions = " ".join([row["precision"], *["eval"] * (row["mode"] == "eval"), *overrides])
+    conditions = " ".join(filter(None, [row["precision"], "eval" if row["mode"] == "eval" else "", row["variant"]]))
     speedups = [
         f"{row['speedups'][name]:.2f}{times}" if name in row["speedups"] else "" for name in ("eager", "compile")
     ]
     share = "" if row["own_kernel_share"] is None else f"{row['own_kernel_share']:.0%}"
-    notes = [*(f"slower than {name}" for name, speedup in row["speedups"].items() if speedup < 1), *row["labels"]]
+    notes = [] if row["kernel"] == "intact" else [f"kernel.py {row['kernel']}"]
+    notes += [f"{_SHORTFALLS[outcome]} {name}" for name, outcome in row["outcomes"].items() if outcome != "win"]
+    notes += row["labels"]
     return [
         row["problem"],
         row["device"],

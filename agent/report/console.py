@@ -30,8 +30,11 @@ def say_json(value: dict[str, Any]) -> None:
 
 
 class Remarks(logging.Handler):
+    """Prints log messages on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        tell("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+        message = record.getMessage()
+        tell(f"Warning: {message}" if record.levelno >= logging.WARNING else message)
 
 
 def say_table(header: list[str], rows: list[list[str]], style: str = "table") -> None:

@@ -1,10 +1,13 @@
-"""Reads a workspace's solutions and runs. What is damaged is named and passed over."""
+"""Reads a workspace's solutions, runs and networks. A damaged file gets a warning and is left out."""
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from agent.llm.replies.edits import PARENT_FILE, source_in
+from agent.llm.replies.summary import summary_of
 from agent.report.contests import Candidate, ContestResults, File, anchor
 from agent.store.layout import damaged, solution_folders
 from agent.store.leaderboard import is_wanted
@@ -12,7 +15,9 @@ from agent.store.networks import NetworkRecord, load_network, network_files
 from agent.store.records import Contest
 from agent.store.runs import Attempt, Run
 from agent.store.solutions import load_solution
+from agent.store.variants import variant_names, variant_order
 from evaluator import UsageError, Verdict
+from evaluator.errors import Failure
 from evaluator.limits import REPLY_BYTES, SOURCE_BYTES
 from evaluator.text import digest, read_text, shorten
 
@@ -20,7 +25,7 @@ _REPLY_CHARACTERS = 20_000  # of a reply without code
 
 
 class ReportContents:
-    """`wanted` narrows it as it does the leaderboard, which also lists protocols apart."""
+    """Everything that a report shows. `wanted` narrows it as it does the leaderboard."""
 
     def __init__(self, workspace: Path, **wanted: Any) -> None:
         self.wanted = {"protocol": "strict", **wanted}
@@ -30,12 +35,17 @@ class ReportContents:
         self._read_each(_run_folders(workspace), self._read_run)
         self.networks: list[NetworkRecord] = []
         self._read_each(network_files(workspace), lambda file: self.networks.append(load_network(file)))
-        self.contests = [self._contests[name] for name in sorted(self._contests, key=str.casefold)]
+        self.contests = sorted(self._contests.values(), key=_place_in_listing)
+        variants = variant_names({results.contest_id: results.contest.overrides for results in self.contests})
         for results in self.contests:
+            results.variant = variants[results.contest_id]
             results.solutions.sort(key=lambda solution: solution.time_ms or 0)
             attempts = {attempt.origin.attempt: attempt for attempt in results.attempts}
             for candidate in (*results.solutions, *results.attempts):
                 candidate.parent = attempts.get(candidate.origin.parent or "")
+            for solution in results.solutions:
+                attempt = attempts.get(solution.origin.attempt)
+                solution.summary = attempt.summary if attempt else summary_of("", solution.file.text)
 
     def _read_each(self, folders: list[Path], read: Callable[[Path], None]) -> None:
         for folder in folders:
@@ -75,8 +85,15 @@ class ReportContents:
     def _candidate(self, attempt: Attempt, results: ContestResults) -> Candidate:
         number = len(results.attempts) + 1
         file = self._file(attempt.path, attempt.folder.parents[2], attempt.source_sha256)
-        remark = attempt.settled.remark if attempt.settled else ""
-        return Candidate(f"{results.id}/{number}", attempt.origin, attempt.verdict, file, number=number, remark=remark)
+        if not attempt.verdict:
+            file = _with_source(attempt, file)
+        candidate = Candidate(f"{results.id}/{number}", attempt.origin, attempt.verdict, file, number=number)
+        candidate.remark = attempt.settled.remark if attempt.settled else ""
+        candidate.awaits_storing = bool(attempt.time_ms and not attempt.settled and not attempt.repeats)
+        if candidate.has_code:
+            with suppress(UsageError):  # the source is the evidence, so a lost reply costs only the summary
+                candidate.summary = summary_of(attempt.read("reply.md"), file.text)
+        return candidate
 
     def _results_of(self, contest: Contest, folder: Path, root: Path) -> ContestResults:
         if (name := anchor(contest)) not in self._contests:
@@ -91,12 +108,24 @@ class ReportContents:
                 raise UsageError(f"{path} has changed since it was judged. Restore it, or judge it anew with `submit`.")
         except UsageError as error:
             self.warnings.append(str(error))
-            return File(name, fault=str(error))
-        return File(name, text if is_code else shorten(text, _REPLY_CHARACTERS))
+            return File(name, fault=str(error), is_code=is_code)
+        return File(name, text if is_code else shorten(text, _REPLY_CHARACTERS), is_code=is_code)
 
     def _is_wanted(self, contest: Contest, device: str, backends: set[str]) -> bool:
         conditions = contest.model_dump()
         return any(is_wanted(conditions | {"backend": name}, device != "cpu", self.wanted) for name in backends)
+
+
+def _place_in_listing(results: ContestResults) -> tuple[Any, ...]:
+    return results.contest.problem.casefold(), variant_order(results.contest_id, results.contest.overrides)
+
+
+def _with_source(attempt: Attempt, reply: File) -> File:
+    """An attempt that was not judged has only its reply, so its source is taken from that, as the judge would."""
+    with suppress(Failure, UsageError):
+        parent = attempt.read(PARENT_FILE) if (attempt.folder / PARENT_FILE).exists() else None
+        return File(reply.path, source_in(attempt.read("reply.md"), attempt.cut_off, parent))
+    return reply
 
 
 def _run_folders(workspace: Path) -> list[Path]:

@@ -1,11 +1,16 @@
 """What the page shows: each contest, with its stored solutions and its attempts."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from agent.llm.proposers.base import Usage
 from agent.store.files import slug
+from agent.store.outcomes import outcomes, overall_outcome
 from agent.store.records import Contest, Origin, Record
-from evaluator import Verdict
+from agent.store.variants import ContestId
+from evaluator import FusewrightError, Verdict
+from evaluator.source.axes import Axes, axes_of
+from evaluator.source.overrides import apply_overrides
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class File:
     path: str  # from the workspace, so that it holds wherever the page is read
     text: str = ""
     fault: str = ""
+    is_code: bool = True
 
 
 @dataclass(eq=False)
@@ -28,6 +34,8 @@ class Candidate:
     record: Record | None = None
     number: int = 0  # among all the contest's attempts
     remark: str = ""
+    summary: str = ""  # in its author's words
+    awaits_storing: bool = False  # it is verified, but its run has not offered it to the store yet
     parent: "Candidate | None" = None
 
     @property
@@ -40,19 +48,26 @@ class Candidate:
 
     @property
     def has_code(self) -> bool:
-        return self.file.path.endswith(".py") and not self.file.fault
+        return self.file.is_code and not self.file.fault
 
     @property
-    def slower_than(self) -> list[str]:
-        return [name for name, speedup in self.verdict.speedups.items() if speedup < 1] if self.verdict else []
+    def run(self) -> str:
+        return self.origin.attempt.rpartition("/")[0]
+
+    def baselines_with(self, wanted: str) -> list[str]:
+        """Those against which it has this outcome."""
+        return [name for name, found in outcomes(self.verdict).items() if found == wanted] if self.verdict else []
 
 
 @dataclass
 class ContestResults:
+    """One contest's stored solutions, and the attempts of all its runs."""
+
     contest: Contest
     problem: File
     solutions: list[Candidate] = field(default_factory=list)  # fastest first
     attempts: list[Candidate] = field(default_factory=list)  # oldest first
+    variant: str = ""  # what tells it from the problem's other contests
 
     @property
     def id(self) -> str:
@@ -69,6 +84,28 @@ class ContestResults:
         return next(iter(self.ranked), None)
 
     @property
+    def faster_unstored(self) -> Candidate | None:
+        """The fastest attempt that awaits storing, unless a stored solution is at least as fast."""
+        to_beat = min((solution.time_ms or 0 for solution in self.solutions), default=float("inf"))
+        faster = (a for a in self.attempts if a.awaits_storing and (a.time_ms or 0) < to_beat)
+        return min(faster, key=lambda attempt: attempt.time_ms or 0, default=None)
+
+    @cached_property
+    def axes(self) -> Axes:
+        if "AXES" not in f"{self.problem.text}{self.contest.overrides}":
+            return {}
+        try:
+            return axes_of(apply_overrides(self.problem.text, self.contest.overrides))
+        except (FusewrightError, SyntaxError, ValueError):  # its problem.py is lost or was edited
+            return {}
+
+    @property
+    def contest_id(self) -> ContestId:
+        contest = self.contest
+        conditions = contest.device, contest.precision, contest.mode, contest.protocol
+        return contest.problem, *conditions, contest.problem_sha256
+
+    @property
     def usage(self) -> Usage:
         return sum((attempt.origin.usage for attempt in self.attempts), Usage())
 
@@ -79,5 +116,5 @@ def anchor(contest: Contest) -> str:
 
 
 def outcome(candidate: Candidate | None) -> str:
-    """A win beats every baseline that was measured."""
-    return "failed" if candidate is None else "loss" if candidate.slower_than else "win"
+    """A win, a tie or a loss against the baselines together, or "failed" where nothing is verified."""
+    return overall_outcome(candidate.verdict) if candidate and candidate.verdict else "failed"

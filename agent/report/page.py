@@ -17,8 +17,9 @@ from agent.report.contents import ReportContents
 from agent.report.contests import anchor, outcome
 from agent.report.formatting import baseline_name, printable
 from agent.report.highlighting import Highlighter
-from agent.report.text import breakable, figure, size
+from agent.report.text import breakable, exact_text, figure, size, versus
 from agent.store.networks import TITLES
+from agent.store.outcomes import outcomes
 from agent.store.results import SPEEDUP_CAP, result_line, summarise
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -40,7 +41,7 @@ def render(contents: ReportContents) -> str:
         networks=contents.networks,
         warnings=contents.warnings,
         wanted=contents.wanted,
-        outcomes=Counter(outcome(results.best) for results in contests),
+        totals=Counter(outcome(results.best) for results in contests),
         summary=summarise(bests, ["eager", "compile"]),
         cap=SPEEDUP_CAP,
         date=datetime.now(timezone.utc),
@@ -58,8 +59,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {function.__name__: function for function in (breakable, figure, size, outcome)}
-    environment.filters["baseline"] = baseline_name
+    environment.filters |= {function.__name__: function for function in (breakable, figure, size, outcome, outcomes)}
+    environment.filters |= {"baseline": baseline_name, "exact_text": exact_text, "versus": versus}
     environment.globals |= {"charts": charts, "tree": tree, "highlighter": Highlighter()}
     return environment
 

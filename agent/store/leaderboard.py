@@ -1,30 +1,48 @@
 """Lists, filters and ranks stored solutions. Records are read as plain JSON, since their models are slow to build."""
 
+import hashlib
 import json
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json  # over twice as fast as the standard library's
 
-from agent.store import catalogue
 from agent.store.layout import FORMAT_VERSION, RECORD, damaged, read_stored, solution_folders, too_new
 from agent.store.results import result_line
+from agent.store.variants import ContestId, variant_names, variant_order
 from evaluator import UsageError
+from evaluator.limits import SOURCE_BYTES
+from evaluator.text import decode, digest
 
 logger = logging.getLogger("fusewright")
 
 
 @dataclass(frozen=True)
 class Entry:
-    contest: tuple[str, ...]  # equal for the solutions that compete
+    """What a listing needs of one stored solution."""
+
+    contest: ContestId  # equal for the solutions that compete
     on_gpu: bool
+    source_sha256: str
     line: dict[str, Any]  # as --json prints it
 
     @property
     def folder(self) -> Path:
         return Path(self.line["path"]).parent
+
+    def check_kernel(self) -> str:
+        """One of "intact", "missing" and "edited". Other line ends or another encoding are no edit."""
+        try:
+            with open(self.line["path"], "rb", buffering=0) as file:  # noqa: PTH123
+                data = file.read(min(os.fstat(file.fileno()).st_size, SOURCE_BYTES))
+        except OSError:
+            return "missing"
+        if hashlib.sha256(data).hexdigest() == self.source_sha256:
+            return "intact"
+        return "intact" if digest(decode(data).rstrip() + "\n") == self.source_sha256 else "edited"
 
 
 class Leaderboard:
@@ -41,17 +59,23 @@ class Leaderboard:
         """
         found = self._read(name)
         if name and not found and (not self.damaged or Path(name).exists()):
+            from agent.store import catalogue  # it takes longer to import than most listings take
+
             found = [entry for path in catalogue.find(name, self._workspace) for entry in self._read(path.stem)]
-        matching = (entry for entry in found if is_wanted(entry.line, entry.on_gpu, wanted))
-        return sorted(matching, key=lambda entry: (entry.contest, entry.line["time_ms"]))
+        matching = [entry for entry in found if is_wanted(entry.line, entry.on_gpu, wanted)]
+        order = {entry.contest: variant_order(entry.contest, entry.line["overrides"]) for entry in matching}
+        return sorted(matching, key=lambda entry: (order[entry.contest], entry.line["time_ms"]))
 
     def rows(self, name: str | None = None, **wanted: Any) -> list[dict[str, Any]]:
         """The best of each contest or, given a name, all, each with its rank. Protocols are listed apart."""
-        rows, ranks = [], dict[tuple[str, ...], int]()
-        for entry in self.entries(name, **{"protocol": "strict", **wanted}):
+        entries = self.entries(name, **{"protocol": "strict", **wanted})
+        variants = variant_names({entry.contest: entry.line["overrides"] for entry in entries})
+        rows, ranks = [], dict[ContestId, int]()
+        for entry in entries:
             rank = ranks[entry.contest] = ranks.get(entry.contest, 0) + 1
             if name or rank == 1:
-                rows.append(entry.line | {"rank": rank})
+                more = {"rank": rank, "variant": variants[entry.contest], "kernel": entry.check_kernel()}
+                rows.append(entry.line | more)
         return rows
 
     def one(self, name: str, **wanted: Any) -> Path:
@@ -90,7 +114,8 @@ def read_entry(folder: Path | str) -> Entry:
         ]
         if line["status"] != "verified" or not line["time_ms"] > 0 or not all(isinstance(text, str) for text in texts):
             raise ValueError("a field has an impossible value")
-        return Entry((*texts[:5], str(contest["problem_sha256"])), record["machine"]["device"] != "cpu", line)
+        on_gpu = record["machine"]["device"] != "cpu"
+        return Entry((*texts[:5], str(contest["problem_sha256"])), on_gpu, record["source_sha256"], line)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise damaged(Path(folder), f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
 

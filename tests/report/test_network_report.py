@@ -1,7 +1,7 @@
 """A network's stored result, as the report shows it."""
 
 from playwright.sync_api import expect
-from test_report import HOSTILE, PHONE, SHOWN, browser, bundled_solution, page, visit  # noqa: F401
+from report_pages import HOSTILE, PHONE, SHOWN, bundled_solution, visit
 
 from agent.report.contents import ReportContents
 from agent.store.networks import NetworkRecord, RegionRecord
@@ -17,7 +17,7 @@ def network():
     return NetworkRecord(name="Net", key="1", device="a GPU", inputs=["float32[2]"], times_ms=times, regions=regions)
 
 
-def test_a_network_has_a_page_that_leads_to_its_kernels(tmp_path, page):  # noqa: F811
+def test_a_network_has_a_page_that_leads_to_its_kernels(tmp_path, page):
     network().save(tmp_path)
     page.set_viewport_size(PHONE)
     visit(page, tmp_path)

@@ -8,14 +8,20 @@ from pathlib import Path
 
 import pytest
 from commands import fusewright
-from playwright.sync_api import expect, sync_playwright
-from sources import Task
+from playwright.sync_api import expect
+from report_pages import (
+    HOSTILE,
+    PHONE,
+    SHOWN,
+    bundled_solution,
+    choose,
+    problems,
+    visit,
+    write,
+)
 
 from agent.cli.report import report
-from agent.options import load_options
 from agent.report.highlighting import Highlighter
-from agent.search import manual
-from agent.search.session import Session
 from agent.store import bundled
 from agent.store.events import Judged, Settled
 from agent.store.layout import folders_in
@@ -25,84 +31,6 @@ from agent.store.runs import Run, runs_of
 from agent.store.solutions import Solutions, load_solution
 from evaluator import UsageError
 from evaluator.text import digest
-
-HOSTILE = """</script><img src=x onerror="document.title='run'">{{ 7 * 7 }}&lt;\u202e\x1b[31m"""
-SHOWN = HOSTILE.replace("\u202e", r"\u202e").replace("\x1b", r"\x1b")
-TASK = Task("return torch.relu(x) * 2", "torch.rand(8, 33)")
-HOPELESS = TASK.problem.model_copy(update={"name": f"hopeless {HOSTILE}"})
-PHONE = {"width": 390, "height": 800}
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-def napping(seconds):
-    return TASK.candidate(f"time.sleep({seconds})\nreturn x.clamp_min(0) * 2", top=f"import time  # {HOSTILE}")
-
-
-@pytest.fixture(scope="module")
-def searched(evaluator, tmp_path_factory):
-    """A crash, its repair, and two answers to that, in three runs. Another problem has only a reply without code."""
-    workspace = tmp_path_factory.mktemp("searched")
-    options = load_options({"workspace": workspace, "device": "cpu", "baselines": "eager", "author": HOSTILE})
-    for problem, replies in [
-        (TASK.problem, [TASK.candidate(f"raise ValueError({SHOWN!r})")]),
-        (TASK.problem, [napping(0.002)]),
-        (TASK.problem, [napping(0.008), "I give up."]),
-        (HOPELESS, [HOSTILE + "x" * 500]),
-    ]:
-        manual.submit(Session(evaluator, problem, options), replies, lambda *_: None)
-    return workspace
-
-
-@pytest.fixture
-def workspace(searched, tmp_path):
-    return shutil.copytree(searched, tmp_path / "workspace")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    """It fails its test on any error or breach of the page's policy, and on any request but for the page itself."""
-    page, complaints = browser.new_page(), []
-    page.on("pageerror", complaints.append)
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
-    yield page
-    page.close()
-    assert not complaints
-
-
-def write(workspace, **given):
-    output = workspace / "report.html"
-    assert report(output, {"workspace": workspace, **given}, as_json=True) == 0
-    return output
-
-
-def visit(page, workspace, problem=None, **given):
-    page.goto(write(workspace, **given).as_uri())
-    if problem:
-        page.get_by_role("link", name=problem).click()
-        page.wait_for_selector("#candidate h2")
-
-
-def choose(page, number, tab):
-    page.locator(f".tree a[href$='/{number}']").click()
-    expect(page.locator("#candidate h2")).to_have_text(f"Attempt {number}")
-    page.get_by_role("tab", name=tab).click()
-    return page.get_by_role("tabpanel")
-
-
-def problems(page):
-    return page.locator("#ranking tbody a").all_text_contents()
-
-
-def bundled_solution():
-    return load_solution(Leaderboard(bundled.SOLUTIONS.parent).one("conv2d_relu_hardswish", backend="cuda"))
 
 
 def test_the_command_needs_no_torch_and_no_workspace(tmp_path):
@@ -123,7 +51,7 @@ def test_the_leaderboard_sorts_and_filters(page, workspace):
     assert problems(page) == [*reversed(ranked), f"hopeless {SHOWN}"]
 
     page.get_by_label("Outcome").select_option("loss")
-    assert set(problems(page)) == {row["problem"] for row in rows if min(row["speedups"].values()) < 1} >= {"task"}
+    assert set(problems(page)) == {row["problem"] for row in rows if "loss" in row["outcomes"].values()} >= {"task"}
     expect(page.locator("#ranking tbody tr").first).to_contain_text("slower than eager")
     page.get_by_label("Outcome").select_option("")
 
@@ -135,6 +63,7 @@ def test_the_leaderboard_sorts_and_filters(page, workspace):
     page.get_by_label("Runners-up").uncheck()
     page.get_by_label("Backend").select_option("triton")
     expect(backends).to_have_text(["triton"])
+    expect(page.locator("#ranking tbody tr")).to_contain_text("runner-up: the best takes")
     page.get_by_role("searchbox").fill("no such thing")
     expect(page.get_by_role("status")).to_contain_text("Nothing matches")
 

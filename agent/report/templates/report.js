@@ -6,19 +6,36 @@ const ROWS_AT_A_TIME = 100;
 const one = (selector, within = document) => within.querySelector(selector);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 
+// The reader's choices outlast a reload. A browser may refuse storage to a local file, and then they don't.
+
+function recall(name) {
+  try {
+    return JSON.parse(sessionStorage.getItem(`${location.pathname}:${name}`));
+  } catch {
+    return null;
+  }
+}
+
+function remember(name, value) {
+  try {
+    sessionStorage.setItem(`${location.pathname}:${name}`, JSON.stringify(value));
+  } catch {}
+  return value;
+}
+
 // The theme
 
 function setUpTheme() {
   const button = one("#theme");
   const system = matchMedia("(prefers-color-scheme: dark)");
-  let chosen = null;
+  let chosen = recall("dark");
   const isDark = () => chosen ?? system.matches;
   const apply = () => {
     document.documentElement.dataset.theme = isDark() ? "dark" : "light";
     button.setAttribute("aria-pressed", isDark());
   };
   button.addEventListener("click", () => {
-    chosen = !isDark();
+    chosen = remember("dark", !isDark());
     apply();
   });
   system.addEventListener("change", apply);
@@ -28,7 +45,8 @@ function setUpTheme() {
 // The leaderboard
 
 function setUpLeaderboard(table, form) {
-  // Each contest's rows come fastest first, so the first that passes the filters is the best that does.
+  // Each contest's rows come fastest first, so the first of an author or a backend is its best.
+  // Words and outcomes only narrow those rows: they never bring up a runner-up in place of the best.
   const rows = all("tbody tr", table);
   const words = new Map(rows.map((row) => [row, `${row.cells[0].textContent} ${row.cells[1].textContent}`.toLowerCase()]));
   let compare = () => 0;
@@ -40,8 +58,8 @@ function setUpLeaderboard(table, form) {
     const seen = new Set();
     return rows
       .filter((row) => Object.entries(choices).every(([name, value]) => !value || row.dataset[name] === value))
-      .filter((row) => wanted.every((word) => words.get(row).includes(word)))
       .filter((row) => runners_up || (!seen.has(row.dataset.contest) && seen.add(row.dataset.contest)))
+      .filter((row) => wanted.every((word) => words.get(row).includes(word)))
       .filter((row) => !outcome || row.dataset.outcome === outcome);
   }
 
@@ -54,9 +72,10 @@ function setUpLeaderboard(table, form) {
     one("#more").hidden = shown.length === found.length;
   }
 
-  function sortBy(heading) {
+  function sortBy(heading, direction) {
     const flipped = { ascending: "descending", descending: "ascending" }[heading.getAttribute("aria-sort")];
-    const direction = flipped ?? heading.dataset.first;
+    direction ??= flipped ?? heading.dataset.first;
+    remember("sort", [heading.cellIndex, direction]);
     for (const other of all("[aria-sort]", table)) other.removeAttribute("aria-sort");
     heading.setAttribute("aria-sort", direction);
     const order = heading.matches(".number") ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
@@ -75,6 +94,7 @@ function setUpLeaderboard(table, form) {
   for (const heading of all("th[data-first]", table)) heading.addEventListener("click", () => sortBy(heading));
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", () => {
+    remember("filters", Object.fromEntries(new FormData(form)));
     limit = ROWS_AT_A_TIME;
     update();
   });
@@ -84,7 +104,14 @@ function setUpLeaderboard(table, form) {
     update();
     one("a", table.tBodies[0].rows[firstNew]).focus();
   });
-  sortBy(one("th", table));
+  for (const [name, value] of Object.entries(recall("filters") ?? {})) {
+    const field = form.elements[name];
+    if (field?.type === "checkbox") field.checked = true;
+    // The report may have been written anew, without the author or the device that was chosen.
+    else if (field && !field.hidden && (!field.options || [...field.options].some((option) => option.value === value))) field.value = value;
+  }
+  const [column, direction] = recall("sort") ?? [0];
+  sortBy(all("thead th", table)[column], direction);
 }
 
 // A contest
@@ -113,7 +140,7 @@ function moveWithArrows(event, items, back, forward) {
   return next;
 }
 
-let preferredTab = "evidence"; // kept from one attempt to the next
+let preferredTab = recall("tab") ?? "evidence"; // kept from one attempt to the next
 
 function showTab(name) {
   const tabs = all("[role=tab]");
@@ -122,10 +149,22 @@ function showTab(name) {
   for (const pane of all("[role=tabpanel]")) pane.hidden = current.id !== `tab-${pane.id}`;
 }
 
+async function copySource(button) {
+  const listing = one(".source", button.closest(".pane"));
+  try {
+    await navigator.clipboard.writeText(decodeURIComponent(button.dataset.exact) || listing.textContent);
+    button.textContent = "Copied";
+  } catch {
+    getSelection().selectAllChildren(listing); // a page that is served over plain HTTP has no clipboard
+    button.textContent = "Selected: press Ctrl+C";
+  }
+}
+
 function setUpContest(view) {
   view.addEventListener("click", (event) => {
     const tab = event.target.closest("[role=tab]");
-    if (tab) showTab((preferredTab = tab.getAttribute("aria-controls")));
+    if (tab) showTab((preferredTab = remember("tab", tab.getAttribute("aria-controls"))));
+    if (event.target.matches(".copy")) copySource(event.target);
   });
   view.addEventListener("keydown", (event) => {
     moveWithArrows(event, all("[role=tab]"), "ArrowLeft", "ArrowRight")?.click();
@@ -179,6 +218,8 @@ async function route({ reveal = true } = {}) {
   const contest = packedView(name.split("/")[0]) && name.split("/")[0];
   const [leaderboard, view] = [one("#leaderboard"), one("#contest")];
   const arriving = contest !== openContest;
+  const lost = Boolean(location.hash.slice(1)) && !packedView(name);
+  one("#lost").hidden = !lost;
   if (arriving) {
     const html = contest ? await unpack(contest) : "";
     if (name !== addressed()) return;
@@ -191,10 +232,11 @@ async function route({ reveal = true } = {}) {
     (contest ? heading : leftLeaderboardAt.link).focus({ preventScroll: true });
     scrollTo(0, contest ? 0 : leftLeaderboardAt.top);
   }
+  if (lost) scrollTo(0, 0);
   // A network's page has no list of candidates.
   if (contest && one("nav", view)) {
     const chosen = name !== contest && packedView(name);
-    await showCandidate(chosen ? name : one("nav", view).dataset.first, reveal && !arriving);
+    await showCandidate(chosen ? name : one("nav", view).dataset.first, reveal && !lost && (chosen || !arriving));
   }
 }
 
