@@ -40,6 +40,8 @@ class Options(Settings):
     command: str | None = None
     author: str | None = None
     fuser: bool = True
+    fresh: bool = False
+    tidy: bool = False
     counters: bool = True
     turns: int = Field(4, ge=0)
     width: int = Field(3, ge=1, le=64)

@@ -15,7 +15,7 @@ JUDGING: Flags = {
     "device": ("auto|cpu|cuda[:N]", "Where to run. cuda:0,cuda:1 uses both. Default: auto."),
     "backend": (
         "cuda|triton|cpp",
-        "What a model writes; also gluon, cute, tilelang or helion. Default: triton or cpp.",
+        "What a model writes; also gluon, cute, tilelang or helion. Default: any that this machine builds.",
     ),
     "precision": (
         "default|fp32|tf32|fp16|bf16|native",
@@ -39,6 +39,7 @@ COMPILING: Flags = {
 }
 JOBS: Flags = {"jobs": ("N", "Problems worked on at a time. One for each device, unless set.")}
 AUTHOR: Flags = {"author": ("NAME", "Who wrote the candidates, for the record.")}
+TIDY: Flags = {"tidy": (None, "Have the best kernel cleaned up and commented. It is stored if it is no slower.")}
 PROMPTING: Flags = {
     "prompt_tokens": ("N", "Leave parts of the prompt out to stay within this. Default: 24000."),
     "counters": (None, "Put Nsight Compute's counters in prompts, where it is installed."),
@@ -48,6 +49,7 @@ SEARCH: Flags = {
     "base_url": ("URL", "The endpoint. OPENAI_BASE_URL or OpenAI's, unless set."),
     "command": ("CMD", "Instead of --model: a shell command that reads a prompt and prints a reply."),
     "fuser": (None, "Start from the built-in fuser's kernel."),
+    "fresh": (None, "Start without this problem's stored solutions and earlier runs."),
     "max_extra_memory": (
         "GIB",
         "What the fuser's kernels may use beyond eager mode's peak. Default: room for derived copies of the weights.",
@@ -58,7 +60,8 @@ SEARCH: Flags = {
     "max_tokens": ("N", "Start no turn after this many tokens in all."),
     "max_cost": ("N", "Start no turn after spending this much."),
     "plateau": ("N", "Stop after this many turns without a gain. Default: 3."),
-    "near_floor": ("FACTOR", "Stop within this factor of the hardware's floor. Default: 1.1."),
+    "near_floor": ("FACTOR", "Stop within this factor of the time to move the inputs and outputs. Default: 1.1."),
+    **TIDY,
     **AUTHOR,
 }
 MODEL: Flags = {

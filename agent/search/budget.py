@@ -6,6 +6,7 @@ import time
 from agent.options import Options
 from agent.search.prompts import tokens_in
 from agent.store.runs import Attempt, Run, fastest
+from evaluator.facts import Description
 
 _PROGRESS = 0.98  # a turn that gains less than 2% has gained nothing
 
@@ -64,12 +65,20 @@ class Budget:
         return self._estimates[attempt.id]
 
 
+def least_time_ms(description: Description) -> float:
+    """The memory's floor without the weights' share: a kernel may read something smaller that it derives from them."""
+    cost = description.cost
+    moved = cost.read_bytes + cost.output_bytes
+    return description.floor_ms * max(0, 1 - cost.weight_bytes / moved) if moved else 0
+
+
 def no_more_to_gain(run: Run, turns_done: int, floor_ms: float, options: Options) -> str | None:
     best = fastest(run.attempts)
     if best is None or best.time_ms is None:
         return None
-    # Algebra can take a kernel below a floor that counts FLOPs as written, and then that floor says nothing.
-    if 0.9 * floor_ms <= best.time_ms <= options.near_floor * floor_ms:
+    # A floor that a kernel has passed is no bound. A kernel that falls back at some sizes is still to be widened.
+    is_complete = not (best.verdict and best.verdict.fallbacks)
+    if is_complete and 0.9 * floor_ms <= best.time_ms <= options.near_floor * floor_ms:
         return f"the best kernel is within {options.near_floor:g} times the floor"
     earlier = fastest([attempt for attempt in run.attempts if attempt.turn <= turns_done - options.plateau])
     if earlier and earlier.time_ms and best.time_ms > _PROGRESS * earlier.time_ms:

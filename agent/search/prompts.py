@@ -1,5 +1,6 @@
 """Renders prompts. The part that never changes comes first, so that providers can cache it."""
 
+import difflib
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -8,21 +9,32 @@ from typing import Any
 
 import jinja2
 
-from agent.search.moves import Move
+from agent.search import examples
+from agent.search.history import StoredAttempt, idea_of
+from agent.search.languages import offered
+from agent.search.moves import Move, loses
+from agent.search.observations import observations, reading_of
 from agent.search.session import Session
 from agent.store import bundled
 from agent.store.runs import Attempt, fastest, runs_of
-from agent.store.solutions import Solution
-from evaluator import UsageError
 from evaluator.device.architectures import Architecture
 from evaluator.executors.local import as_run_on
-from evaluator.languages import LANGUAGES
 from evaluator.source.axes import axes_of, describe_size
 
 _CHARACTERS_A_TOKEN = 3.3  # code is denser in tokens than prose
 _RECIPES_SHOWN, _RUNS_LEARNED_FROM = 3, 50
 # What is left out first when a prompt is too long.
-_OPTIONAL = ("similar", "recipes", "older_attempts", "lessons", "profile", "example", "best_source", "parent_source")
+_OPTIONAL = (
+    "similar",
+    "tensor_cores",
+    "recipes",
+    "older_attempts",
+    "lessons",
+    "profile",
+    "example",
+    "best_source",
+    "parent_source",
+)
 
 
 def tokens_in(text: str) -> int:
@@ -38,13 +50,13 @@ class Note:
     text: str
 
 
-def notes_in(folder: str, backend: str) -> list[Note]:
+def notes_in(folder: str, languages: list[str]) -> list[Note]:
     notes = []
     for path in sorted((bundled.PROMPTS / folder).glob("*.md")):
         first, text = path.read_text(encoding="utf-8").split("\n", 1)
         backends, pattern = first.removeprefix("<!-- ").removesuffix(" -->").split(": ", 1)
         notes.append(Note(backends.split(", "), pattern, text.strip()))
-    return [note for note in notes if backend in note.backends]
+    return [note for note in notes if set(languages) & set(note.backends)]
 
 
 def fenced(text: str, language: str = "python") -> str:
@@ -53,11 +65,18 @@ def fenced(text: str, language: str = "python") -> str:
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
+def changed_lines(old: str, new: str) -> str:
+    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), lineterm="", n=0)
+    return "\n".join(line for line in list(lines)[2:] if not line.startswith("@@"))
+
+
 class Prompter:
     """Writes the prompts for one session, each within a budget of tokens."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._languages = offered(session)
+        self._backends = [language.name for language in self._languages]
         self.budget = session.options.prompt_tokens
         self._environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(bundled.PROMPTS),
@@ -66,18 +85,21 @@ class Prompter:
             lstrip_blocks=True,
         )
         self._environment.filters |= {"fenced": fenced, "size": describe_size, "ms": lambda value: f"{value:.3g} ms"}
+        helpers = (changed_lines, idea_of, loses, observations, reading_of)
+        self._environment.globals |= {helper.__name__: helper for helper in helpers}
 
     def render(self, move: Move, attempts: list[Attempt]) -> str:
         """The fullest prompt that fits the budget, or else the shortest."""
         template = self._environment.get_template("prompt.md.jinja")
-        best = fastest(attempts)
+        parent = move.parent
         values = self._stable | {
             "move": move,
             "attempts": attempts,
-            "best": best,
-            "stored": None if best else self._stored,
+            "numbers": {attempt.id: number for number, attempt in enumerate(attempts, 1)},
+            "best": fastest(attempts),
+            # Counters are kept in the attempt's folder, and a solution's folder is not ours to write in.
+            "counters": self._session.counters(parent) if parent and not isinstance(parent, StoredAttempt) else {},
         }
-        values["counters"] = self._session.counters(move.parent) if move.parent else {}
         for dropped in range(len(_OPTIONAL) + 1):
             prompt = template.render(values, shown=_OPTIONAL[dropped:])
             if tokens_in(prompt) <= self.budget:
@@ -89,9 +111,8 @@ class Prompter:
         session = self._session
         recipes = [
             (len(re.findall(note.pattern, session.problem.text)), note.text)
-            for note in notes_in("recipes", session.backend)
+            for note in notes_in("recipes", self._backends)
         ]
-        example = bundled.PROMPTS / "examples" / f"{session.backend}_kernel.py"
         return {
             "problem": session.problem,
             "axes": axes_of(session.problem.source) if session.settings.protocol == "strict" else {},
@@ -99,52 +120,19 @@ class Prompter:
             "machine": session.machine,
             "architecture": Architecture.of(session.machine.architecture),
             "settings": as_run_on(session.machine, session.settings),
-            "language": LANGUAGES[session.backend].title,
-            "backend": session.backend,
-            "example_problem": (bundled.PROMPTS / "examples" / "problem.py").read_text(encoding="utf-8"),
-            "example": example.read_text(encoding="utf-8") if example.exists() else "",
+            "languages": [language.title for language in self._languages],
+            "backends": self._backends,
+            "example": examples.worked_example(session),
+            "tensor_core_example": examples.tensor_core_example(session),
             "recipes": [text for matches, text in recipes if matches][:_RECIPES_SHOWN],
             "lessons": self._lessons(),
-            "similar": self._similar(),
+            "similar": examples.similar_solution(session),
         }
-
-    @cached_property
-    def _stored(self) -> Solution | None:
-        """The best solution so far, as a start where no attempt is verified."""
-        return next(filter(_is_intact, self._session.stored()), None)
-
-    def _similar(self) -> Solution | None:
-        """The solution to another problem that shares the most operators with this one."""
-        session = self._session
-        ours = _operators(session.problem.text)
-
-        def likeness(text: str) -> float:
-            theirs = _operators(text)
-            return len(ours & theirs) / len(ours | theirs or {""})
-
-        def suits(solution: Solution) -> bool:
-            record = solution.record
-            same_kind = (record.machine.device != "cpu") == session.settings.on_gpu
-            return same_kind and record.contest.problem != session.problem.name and _is_intact(solution)
-
-        return next(filter(suits, session.solutions.nearest(session.backend, likeness, at_least=0.3)), None)
 
     def _lessons(self) -> list[str]:
         """For the kinds of failure that this workspace has seen more than once."""
         runs = runs_of(self._session.options.workspace, latest=_RUNS_LEARNED_FROM)
         reasons = [a.verdict.reason for run in runs for a in run.attempts if a.verdict and not a.repeats]
-        notes = notes_in("lessons", self._session.backend)
+        notes = notes_in("lessons", self._backends)
         seen = Counter(note.text for note in notes for reason in reasons if re.search(note.pattern, reason))
         return [text for text, count in seen.most_common(4) if count > 1]
-
-
-def _is_intact(solution: Solution) -> bool:
-    try:
-        return bool(solution.source() and solution.problem())
-    except UsageError:
-        return False
-
-
-def _operators(text: str) -> set[str]:
-    names = re.findall(r"\b(?:nn|F|functional|torch|aten|x)\.(\w+)\(", text)
-    return {name.lower().replace("_", "") for name in names} - {"rand", "randn", "parameter", "tensor", "ones", "zeros"}

@@ -73,15 +73,6 @@ class Session:
         run.listener = listener
         return run
 
-    def history(self) -> list[Attempt]:
-        """The judged attempts of all this contest's runs."""
-        return [
-            attempt
-            for run in runs_of(self.options.workspace, self.contest)
-            for attempt in run.attempts
-            if attempt.verdict
-        ]
-
     def stored(self) -> list[Solution]:
         """This contest's solutions, fastest first."""
         return [s for s in self.solutions.all(self.problem.name) if s.record.contest.key == self.contest.key]

@@ -1,6 +1,7 @@
 """The prompt's content, and its worked examples."""
 
 import re
+import runpy
 import subprocess
 
 import pytest
@@ -41,9 +42,32 @@ def test_cuda_example_is_verified(evaluator):
     assert verdict.verified and verdict.backend == "cuda" and verdict.kernels[0].registers, verdict
 
 
-def test_cuda_example_compiles(nvcc, tmp_path):
-    (tmp_path / "k.cu").write_text(re.search(r'r"""(.*?)"""', (EXAMPLES / "cuda_kernel.py").read_text(), re.DOTALL)[1])
-    assert subprocess.run([nvcc, "-gencode=arch=compute_90a,code=sm_90a", "-c", "k.cu"], cwd=tmp_path).returncode == 0
+@pytest.mark.parametrize(("file", "target"), [("cuda_kernel.py", "90a"), ("tensor_cores/cuda_kernel.py", "75")])
+def test_cuda_example_compiles(nvcc, tmp_path, file, target):
+    (tmp_path / "k.cu").write_text(re.search(r'r"""(.*?)"""', (EXAMPLES / file).read_text(), re.DOTALL)[1])
+    command = [nvcc, f"-gencode=arch=compute_{target},code=sm_{target}", "-c", "k.cu"]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["triton", "triton_tma", "cuda"])
+def test_tensor_core_example_is_verified(evaluator, name):
+    folder, settings = EXAMPLES / "tensor_cores", GPU.model_copy(update={"precision": "fp16"})
+    verdict = evaluator.evaluate(
+        Problem.load(folder / "problem.py"), (folder / f"{name}_kernel.py").read_text(), settings
+    )
+    assert verdict.verified and verdict.own_kernel_share > 0.5, verdict.reason
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
+@pytest.mark.parametrize("name", ["triton", "triton_tma"])
+def test_tensor_core_example_is_right_in_the_interpreter(name):
+    problem, answer = (runpy.run_path(str(EXAMPLES / "tensor_cores" / f)) for f in ("problem.py", f"{name}_kernel.py"))
+    reference, candidate = (make(*problem["get_init_inputs"]()) for make in (problem["Model"], answer["ModelNew"]))
+    candidate.half().load_state_dict(reference.state_dict())
+    (x,) = problem["get_inputs"]()
+    with torch.no_grad():
+        torch.testing.assert_close(candidate(x.half()).float(), reference(x), atol=5e-3, rtol=5e-3)
 
 
 def session_in(evaluator, workspace, **given):
@@ -96,8 +120,8 @@ def test_a_recurring_failure_becomes_a_lesson(evaluator, tmp_path):
 
 
 def test_a_small_budget_drops_the_example_but_not_the_problem(evaluator, tmp_path):
-    prompt = manual.next_prompt(session_in(evaluator, tmp_path, prompt_tokens=1400))
-    assert tokens_in(prompt) <= 1400 and "worked example" not in prompt and TASK.problem.text.strip() in prompt
+    prompt = manual.next_prompt(session_in(evaluator, tmp_path, prompt_tokens=1500))
+    assert tokens_in(prompt) <= 1500 and "worked example" not in prompt and TASK.problem.text.strip() in prompt
 
 
 def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypatch):
@@ -109,4 +133,4 @@ def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypa
     session = session_in(evaluator, tmp_path)
     manual.submit(session, [TASK.candidate()], lambda *_: None)
     monkeypatch.setattr(session, "counters", lambda _: tools.counters(log))  # the tool itself needs a GPU
-    assert "- `scale<1, 2>`: DRAM 82\n" in manual.next_prompt(session)
+    assert "- `scale<1, 2>`: DRAM 82\n  It is bound by DRAM" in manual.next_prompt(session)

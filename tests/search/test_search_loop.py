@@ -74,12 +74,10 @@ def test_nearness_to_the_floor_stops_it(search):
     assert statuses(run) == ["verified"] and "floor" in why
 
 
-def test_a_model_starts_from_the_fusers_kernel(search, server):
+def test_a_model_sees_the_fusers_result(search, server):
     run, _ = search(NOTHING, fuser=True, turns=1)
-    *fused, reply = run.attempts
-    parent = next(attempt for attempt in fused if attempt.id == reply.origin.parent)
-    assert (parent.origin.author, parent.verdict.status) == ("fuser", "verified")
-    assert parent.read().splitlines()[-1] in server.prompts[0] and "to refine" in server.prompts[0]
+    assert (run.attempts[0].origin.author, run.attempts[0].verdict.status) == ("fuser", "verified")
+    assert "1. fuser (" in server.prompts[0]
 
 
 def test_a_turn_repairs_refines_and_explores(search, server):

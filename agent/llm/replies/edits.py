@@ -32,9 +32,13 @@ class Edit:
     new: list[str]
 
 
+def may_edit(reply: str) -> bool:
+    return bool(_MARKERS.search(normalise(reply)))
+
+
 def source_in(reply: str, cut_off: bool = False, parent: str | None = None) -> str:
     """The candidate's source, whether the reply holds it or edits `parent`. Raises a Failure that says why not."""
-    if cut_off or len(reply) > REPLY_BYTES or not _MARKERS.search(text := normalise(reply)) or Block(text).tree:
+    if cut_off or len(reply) > REPLY_BYTES or not may_edit(reply) or Block(text := normalise(reply)).tree:
         return extract(reply, cut_off)
     edits, rest, complete = _split(_REASONING.split(text)[-1])
     if complete and not edits:
