@@ -74,9 +74,9 @@ def optimize(
 @with_flags(flags.JUDGING)
 def evaluate(given: Given, problem: OneProblem, files: Files, as_json: Json = False) -> None:
     """Judge candidates, and store nothing."""
-    from agent.cli import judging
+    from agent.cli.eval import evaluate
 
-    raise typer.Exit(judging.evaluate(problem, files, given, as_json))
+    raise typer.Exit(evaluate(problem, files, given, as_json))
 
 
 @app.command()
@@ -95,21 +95,21 @@ def check(
 
 
 @app.command()
-@with_flags(flags.JUDGING, flags.PROMPTING)
+@with_flags(flags.JUDGING, flags.PROMPTING, flags.TIDY)
 def prompt(given: Given, problem: OneProblem, as_json: Json = False) -> None:
     """Print the next prompt, with feedback on the attempts so far."""
-    from agent.cli import judging
+    from agent.cli.prompt import prompt
 
-    raise typer.Exit(judging.prompt(problem, given, as_json))
+    raise typer.Exit(prompt(problem, given, as_json))
 
 
 @app.command()
-@with_flags(flags.AUTHOR, flags.JUDGING)
+@with_flags(flags.AUTHOR, flags.JUDGING, flags.TIDY)
 def submit(given: Given, problem: OneProblem, files: Files, as_json: Json = False) -> None:
     """Judge and record candidates, and store the best."""
-    from agent.cli import judging
+    from agent.cli.submit import submit
 
-    raise typer.Exit(judging.submit(problem, files, given, as_json))
+    raise typer.Exit(submit(problem, files, given, as_json))
 
 
 @app.command()
@@ -137,9 +137,9 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Judge stored solutions again. Exits 1 on a regression."""
-    from agent.cli import judging
+    from agent.cli.replay import replay
 
-    raise typer.Exit(judging.replay(problems or [], given, update, as_json))
+    raise typer.Exit(replay(problems or [], given, update, as_json))
 
 
 @app.command()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from agent.cli.judging import read_reply
+from agent.cli.arguments import read_reply
 from agent.options import load_options
 from agent.report.console import say, say_json
 from agent.report.formatting import describe_compilation

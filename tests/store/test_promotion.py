@@ -9,8 +9,8 @@ import pytest
 from commands import ROOT
 from sources import Task
 
-from agent.cli.judging import submit
 from agent.cli.run import run as run_command
+from agent.cli.submit import submit
 from agent.options import load_options
 from agent.search import manual
 from agent.search.session import Session
