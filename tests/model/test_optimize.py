@@ -193,13 +193,15 @@ def test_a_slow_kernel_is_dropped_and_no_value_reaches_the_proposer_or_the_works
     slow = "return sum(torch.nn.functional.linear(x, self.linear.weight) / 64 for _ in range(64))"
     model, x = nn.Linear(4, 4, bias=False).eval(), torch.full((2, 4), 0.654321)
     nn.init.constant_(model.weight, 0.123456)
-    result = optimize(model, x, **scripted(tmp_path, ["return x * self.linear.weight[0]", slow]))
+    leaking = "raise ValueError(self.linear.weight.tolist(), x.tolist())"
+    result = optimize(model, x, **scripted(tmp_path, ["return x * self.linear.weight[0]", leaking, slow]))
     (part,) = result.parts
     assert (part.verdict.verified, part.swapped, "not measurably faster" in part.reason) == (True, False, True)
     assert ("forward" in vars(result.model), result.speedups) == (False, {"eager": 1})
     texts = [path.read_text() for path in tmp_path.rglob("*") if path.suffix in (".py", ".md") or "prompt" in path.name]
-    assert not re.search(r"0.12345|0.6543[12]", "".join(texts))
-    assert [json.loads(path.read_text())["status"] for path in sorted(tmp_path.rglob("verdict.json"))] == ["incorrect", "verified"]  # fmt: skip
+    assert not re.search(r"0\.12345|0\.6543[12]", "".join(texts))
+    assert not re.search(r"should be -?\d", (tmp_path / "prompt2").read_text())
+    assert [json.loads(path.read_text())["status"] for path in sorted(tmp_path.rglob("verdict.json"))] == ["incorrect", "crashed", "verified"]  # fmt: skip
 
 
 @pytest.mark.slow

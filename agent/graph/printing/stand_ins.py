@@ -21,6 +21,7 @@ RANDOM_MASK = '''def random_mask(*shape, causal=False, empty_rows=False):
     return mask if empty_rows else mask | ~mask.any(-1, keepdim=True)'''
 
 _NEED_POSITIVE = ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal", "pow", "div", "truediv")
+_RESHAPES = ("getitem", "expand", "reshape", "view", "transpose", "repeat_interleave")
 _POSITIONS = 2048  # the range for integers that index nothing
 _CHANNELS_LAST = {(0, 2, 3, 1): "torch.channels_last", (0, 2, 3, 4, 1): "torch.channels_last_3d"}
 
@@ -107,8 +108,13 @@ def _floats(place: Place, node: fx.Node, users: list[fx.Node], value: torch.Tens
 
 
 def _role(place: Place, node: fx.Node, users: list[fx.Node]) -> str:
-    """Rotary tables and key-value caches are named as such."""
-    flow = place.flow
+    """Rotary tables, key-value caches and attention's operands are named as such."""
+    flow, passed = place.flow, node
+    while len(flow.users[passed]) == 1 and operator_name(flow.users[passed][0]) in _RESHAPES:
+        passed = flow.users[passed][0]
+    for user in flow.users[passed]:
+        if "scaled_dot_product" in operator_name(user) and passed in user.args[:3] and len(users) == 1:
+            return ("query", "key", "value")[user.args.index(passed)]
     if node.op == "placeholder" and node is not place.sources[0] and {*map(operator_name, users)} == {"cat"}:
         return "past"
     while operator_name(node) in ("to", "mul", "unsqueeze") and len(flow.operands(node)) == 1:
