@@ -1,4 +1,4 @@
-"""The life of one real Ray cluster, in order. test_cluster.py runs this file in namespaces of its own."""
+"""The life of one real Ray cluster, in order. .ci/cluster runs this file in namespaces of its own."""
 
 import os
 import secrets

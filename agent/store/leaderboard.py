@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json  # over twice as fast as the standard library's
 
+from agent.store import bundled
 from agent.store.layout import FORMAT_VERSION, RECORD, damaged, read_stored, solution_folders, too_new
 from agent.store.results import result_line
 from agent.store.variants import ContestId, variant_names, variant_order
@@ -79,14 +80,20 @@ class Leaderboard:
         return rows
 
     def one(self, name: str, **wanted: Any) -> Path:
-        """The folder of a solution, given its path or its problem: the best in the contest last worked on."""
+        """The folder of a solution, given its path or its problem: the best in the contest last worked on.
+
+        The order in which the bundled solutions were recorded means nothing, so there the fewest overrides decide.
+        """
         for folder in (Path(name), Path(name).parent):
             if (folder / RECORD).is_file():
                 return folder
         if not (entries := self.entries(name, **{"protocol": "strict", **wanted})):
             raise UsageError(f"No stored solution of {name} matches. `fusewright run {name}` makes one.")
-        latest = max(entries, key=lambda entry: entry.line["date"])
-        return next(entry.folder for entry in entries if entry.contest == latest.contest)
+        latest_first = sorted(entries, key=lambda entry: entry.line["date"], reverse=True)
+        chosen = latest_first[0]
+        if chosen.folder.is_relative_to(bundled.SOLUTIONS):
+            chosen = min(latest_first, key=lambda entry: len(entry.line["overrides"]))
+        return next(entry.folder for entry in entries if entry.contest == chosen.contest)
 
     def _read(self, problem: str | None) -> list[Entry]:
         entries = []

@@ -11,7 +11,7 @@ _RANGE = "AXES."  # the PREFIX of evaluator.source.axes, which takes too long to
 
 
 def variant_order(contest: ContestId, overrides: Overrides) -> tuple[Any, ...]:
-    """A problem's variants stay together: first its default constants, then by value, so that 96 comes before 192."""
+    """A problem's variants stay together: first the one without overrides, then the others by their values."""
     values = [
         (name, 0, value) if isinstance(value, int | float) else (name, 1, str(value))
         for name, value in sorted(overrides.items())
@@ -25,7 +25,7 @@ def variant_names(contests: Mapping[ContestId, Overrides]) -> dict[ContestId, st
     names = {contest: _constants(overrides) for contest, overrides in contests.items()}
     for family in _groups(names, lambda contest: contest[:-1]):
         if any(names[contest] for contest in family):
-            names |= {contest: "default constants" for contest in family if not names[contest]}
+            names |= {contest: "(no overrides)" for contest in family if not names[contest]}
         for alike in _groups(family, names.__getitem__):
             names |= {contest: f"{names[contest]} {_ranges(contests[contest])}".strip() for contest in alike}
         for alike in _groups(family, names.__getitem__):

@@ -1,8 +1,7 @@
-"""Ray probes the network, so whatever starts it is in cluster_scenarios.py, and runs in namespaces of its own."""
+"""Ray probes the network, so whatever starts it is in cluster_scenarios.py, which .ci/cluster runs in namespaces."""
 
 import importlib.util
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,23 +12,7 @@ from commands import ROOT
 from evaluator import MachineError, Problem, ProblemError, UsageError
 from evaluator.executors.ray import Cluster, problem_files
 
-# All that is started in there ends with the first process.
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
 needs_ray = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
-
-
-@needs_ray
-@pytest.mark.slow
-def test_a_real_cluster(tmp_path):
-    ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-    if not (ip and shutil.which("unshare")):
-        pytest.skip("needs `unshare` and `ip`, from util-linux and iproute2")
-    with_loopback = [*UNSHARE, "sh", "-c", f'{ip} link set lo up && "$@"', "sh"]
-    trial = subprocess.run([*with_loopback, "mount", "-t", "tmpfs", "none", tmp_path], capture_output=True, text=True)
-    if trial.returncode:
-        pytest.skip(f"namespaces are not allowed here: {trial.stderr.strip()}")
-    scenarios = ["-m", "pytest", "-x", f"--basetemp={tmp_path}/t", "tests/cluster_scenarios.py"]
-    assert subprocess.run([*with_loopback, sys.executable, *scenarios], cwd=ROOT, timeout=1500).returncode == 0
 
 
 @needs_ray

@@ -7,6 +7,7 @@ from sources import Task
 
 from agent.cli.leaderboard import leaderboard
 from agent.llm.replies.summary import summary_of
+from agent.store import bundled
 from agent.store.events import Judged
 from agent.store.leaderboard import Leaderboard
 from agent.store.records import Origin
@@ -169,10 +170,18 @@ def test_the_variants_of_a_problem_are_named_and_in_order(page, tmp_path):
     versions = sorted(f"version {solution.record.contest.problem_sha256[:8]}" for solution in edits)
     names = [row["variant"] for row in Leaderboard(tmp_path).rows(**CPU)]
     assert [names[0], *sorted(names[1:3]), *names[3:]] == [
-        "default constants", "width=192", "width=192 rows=1..9", "width=1024", *versions
+        "(no overrides)", "width=192", "width=192 rows=1..9", "width=1024", *versions
     ]  # fmt: skip
     visit(page, tmp_path, **CPU)
     expect(page.locator("#ranking .variant")).to_have_text(names)
+
+
+def test_a_name_means_the_bundled_variant_with_the_fewest_overrides(tmp_path, monkeypatch):
+    variants = [{"width": 192, "rows": 4}, {"width": 192}, {}, {"width": 384}]
+    _, wide, plain, _ = (store(tmp_path, "block", 0.5, overrides).folder for overrides in variants)
+    monkeypatch.setattr(bundled, "SOLUTIONS", tmp_path / "solutions")
+    board = Leaderboard(tmp_path / "elsewhere")
+    assert (board.one("block"), board.one("block", overrides={"width": 192})) == (plain, wide)
 
 
 @pytest.mark.parametrize(
