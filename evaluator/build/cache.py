@@ -99,10 +99,12 @@ class Entry:
 
 
 class Build(Entry):
-    """A candidate's folder, keyed by its whole source and by the machine."""
+    """A candidate's folder, keyed by its whole source and by the machine.
 
-    def __init__(self, source: str, machine: Machine, stock: bool = False) -> None:
-        super().__init__(folder_for("builds", machine, f"{stock}{source}"))
+    One evaluation holds it at a time, so a source gets another for each set of the problem's `overrides`."""
+
+    def __init__(self, source: str, machine: Machine, stock: bool = False, overrides: str = "") -> None:
+        super().__init__(folder_for("builds", machine, f"{stock}{overrides}{source}"))
 
 
 def folder_for(kind: str, machine: Machine, key: str) -> Path:

@@ -13,6 +13,7 @@ from evaluator.device.gpu_lock import GpuLock
 from evaluator.errors import Failure, MachineError
 from evaluator.executors.scheduler import Scheduler
 from evaluator.facts import Machine
+from evaluator.problem import Problem
 from evaluator.process.candidate import Candidate, CandidateWorker, Provisions
 from evaluator.process.spawner import Spawner
 from evaluator.settings import Settings
@@ -44,7 +45,7 @@ class Builder:
     def build(
         self,
         source: str,
-        provisions: Provisions,
+        problem: Problem,
         settings: Settings,
         machine: Machine,
         stock: bool,
@@ -55,8 +56,8 @@ class Builder:
         at_import = inline or any(language.builds_at_import for language in languages)
         with ExitStack() as held:
             headers = self._hold_headers(source, machine, held) if inline and not stock else None
-            build = Build(source, machine, stock=inline and not headers)
-            candidate = Candidate(source, held.enter_context(build.use()), headers, provisions)
+            build = Build(source, machine, inline and not headers, str(problem.overrides or ""))
+            candidate = Candidate(source, held.enter_context(build.use()), headers, Provisions.of(problem, settings))
             cached = any(candidate.build.iterdir())
             if not cached and languages and precompile:
                 with self._scheduler.building(precompile.at_once):

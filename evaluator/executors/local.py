@@ -182,7 +182,7 @@ class Evaluator(Venue):
             with ExitStack() as held:
                 held.enter_context(self._progress.step(f"building a candidate for {problem.name}"))
                 building = self._builder.build(
-                    source, Provisions.of(problem, settings), settings, machine, stock, precompile if queued else None
+                    source, problem, settings, machine, stock, precompile if queued else None
                 )
                 candidate, mark_sound = held.enter_context(building)
                 answer = ask(held.enter_context(self._judge(problem, settings)), candidate)

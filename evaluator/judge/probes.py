@@ -6,6 +6,7 @@ import torch
 
 from evaluator.judge.reference import Inputs, Reference, Weights, roughly_equal
 from evaluator.judge.variants import CENTRE_FIRST, mask_corners
+from evaluator.numerics.layout import tensors_of
 
 _MOST_PROBED = 4
 _BIAS_SHIFT, _SCALE_FACTOR = -4096.0, 64.0
@@ -46,12 +47,16 @@ def enlarge_scales(reference: Reference, weights: Weights) -> Weights:
 
 
 def inputs_that_hold_scores(reference: Reference, inputs: Inputs, weights: Weights, among: list[int]) -> list[int]:
-    """Those in which -inf masks a value out of a softmax or the like, and makes no NaN."""
+    """Those in which -inf masks a value out of a softmax or the like, and makes no NaN.
+
+    Where it spreads instead, as from attention's values through a matmul, it is no mask."""
     found: list[int] = []
     if reference.operators.exponentiates and reference.operators.takes_non_finite:
         for index in among[:_MOST_PROBED]:
             with suppress(Exception):
-                results = reference.run(mask_corners(inputs, [*found, index]), weights, 0)
-                if not any(bool(result.isnan().any()) for result in results):
+                masked = mask_corners(inputs, [*found, index])
+                results = reference.run(masked, weights, 0)
+                put_in = sum(int(tensor.isinf().sum()) for tensor in tensors_of(masked))
+                if not any(bool(result.isnan().any()) or int(result.isinf().sum()) > put_in for result in results):
                     found.append(index)
     return found

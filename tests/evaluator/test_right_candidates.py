@@ -150,3 +150,12 @@ def test_what_a_candidate_starts_can_use_every_core(evaluator):
     forward = f"assert os.sched_getaffinity(0) == {cores}\nreturn x * 2"
     verdict = Task("return x * 2", "torch.randn(512, 512)").judge(evaluator, forward, top="import os")
     assert verdict.verified, verdict.reason
+
+
+def test_minus_infinity_is_not_tried_as_a_mask_in_the_values_of_attention(evaluator):
+    task = Task(
+        "return scores.softmax(-1) @ values", "torch.randn(8, 12), torch.randn(12, 8)", arguments="scores, values"
+    )
+    split = "high = values.bfloat16().float()\nweights = scores.softmax(-1)\nreturn weights @ high + weights @ (values - high)"
+    verdict = task.judge(evaluator, split)
+    assert verdict.verified and "masked inputs" in " ".join(trial.name for trial in verdict.trials), verdict
