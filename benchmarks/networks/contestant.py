@@ -38,25 +38,26 @@ class Contestant:
         self.gpu = str(torch.cuda.get_device_properties(0).uuid)
         torch.manual_seed(0)
         make = maker_of(network)
-        with torch.device("cuda"):
+        with holding(self.gpu, "shared"), torch.device("cuda"):
             self._workload = make()
         if compiler == OURS:
             options: Any = {"mode": "reduce-overhead", "frozen": frozen, "workspace": workspace}
             self._compiled = torch.compile(self._workload.model, backend=backend, options=options)
         else:
             self._compiled = torch.compile(self._workload.model, mode=compiler)
-        self._queued_seconds = 0.0
-        if compiler == "max-autotune":
-            vars(benchmarker)["benchmark_gpu"] = self._alone(benchmarker.benchmark_gpu)
+        self._queued_seconds, self._holds_the_gpu = 0.0, False
+        vars(benchmarker)["benchmark_gpu"] = self._alone(benchmarker.benchmark_gpu)
 
     def warm_up(self) -> dict[str, Any]:
         start = time.perf_counter()
         self._call()
         torch.cuda.synchronize()
         first_result = time.perf_counter() - start - self._queued_seconds
-        for _ in range(_WARM_UP_CALLS):
-            self._call()
-        torch.cuda.synchronize()
+        with holding(self.gpu, "shared"):
+            self._holds_the_gpu = True
+            for _ in range(_WARM_UP_CALLS):
+                self._call()
+            torch.cuda.synchronize()
         torch.cuda.empty_cache()  # what stays is the weights, the inputs and the CUDA graph's pool
         return {
             "gpu": self.gpu,
@@ -101,6 +102,8 @@ class Contestant:
 
         @wraps(benchmark)
         def locked(*args: Any, **kwargs: Any) -> Any:
+            if self._holds_the_gpu:  # a late recompile, which must not wait for its own claim
+                return benchmark(*args, **kwargs)
             asked = time.perf_counter()
             with holding(self.gpu, "exclusive"):
                 self._queued_seconds += time.perf_counter() - asked
