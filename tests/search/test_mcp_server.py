@@ -6,7 +6,7 @@ import os
 import sys
 
 from mcp import Client, StdioServerParameters
-from model_server import RIGHT, ROOT, TASK
+from model_server import BROKEN, RIGHT, ROOT, TASK
 
 
 def session(workspace, conversation):
@@ -42,7 +42,9 @@ def test_an_agent_goes_from_prompt_to_leaderboard(problem_file, tmp_path):
 
     async def conversation(client):
         tools = (await client.list_tools()).tools
-        assert {tool.name for tool in tools} == {"problems", "prompt", "submit", "leaderboard", "show"}
+        read_only = {tool.name for tool in tools if tool.annotations.read_only_hint}
+        assert read_only == {"problems", "leaderboard", "show", "result"}
+        assert {tool.name for tool in tools} - read_only == {"prompt", "check", "profile", "submit"}
         assert "conv2d_relu_hardswish" in (await call(client, "problems"))["problems"]
         assert "return torch.relu(x) * 2" in await call(client, "prompt", problem=problem)
 
@@ -51,7 +53,20 @@ def test_an_agent_goes_from_prompt_to_leaderboard(problem_file, tmp_path):
         assert reports == sorted(reports) and "judging" in reports[-1][1]
 
         assert wrong["reason"] in await call(client, "prompt", problem=problem)
-        right = await call(client, "submit", problem=problem, file=str(tmp_path / "mine.py"), author="me")
+        broken = await call(client, "check", problem=problem, source=BROKEN)
+        assert not broken["compiles"] and "invalid syntax" in broken["reports"][0]["error"]
+        profile = await call(client, "profile", problem=problem, source=RIGHT)
+        assert profile["kernels"] and profile["baseline_kernels"]["eager"] and "tolerance" in profile["observations"][0]
+        assert len(list((tmp_path / "runs").iterdir())) == 1
+
+        right = await call(
+            client, "submit", problem=problem, file=str(tmp_path / "mine.py"), author="me", wait_seconds=0
+        )
+        (tmp_path / "mine.py").write_text(BROKEN)
+        assert right["status"] == "running"
+        while right["status"] == "running":
+            right = await call(client, "result", call=right["call"], wait_seconds=0.5)
+        assert await call(client, "result") == right
         assert (right["status"], right["parent"]) == ("verified", wrong["attempt"])
 
         (row,) = (await call(client, "leaderboard", problem="task"))["solutions"]
@@ -70,6 +85,10 @@ def test_mistakes_are_tool_errors_that_name_the_fix(problem_file, tmp_path):
         ("prompt", {"problem": problem, "overrides": {"nothing": 1}}, "nothing"),
         ("submit", {"problem": problem}, "either `source` or `file`"),
         ("submit", {"problem": problem, "file": str(tmp_path / "absent.py")}, "There is no file"),
+        ("check", {"problem": problem, "source": RIGHT, "arch": "hopper9"}, "sm_"),
+        ("prompt", {"problem": problem, "tidy": True}, "no verified kernel"),
+        ("prompt", {"problem": problem, "backend": "rust"}, "gluon"),
+        ("result", {"call": "call-99"}, "no such call"),
         ("leaderboard", {"problem": "unheard_of"}, "Unknown problem"),
         ("show", {"name": problem}, "No stored solution"),
     ]
