@@ -52,7 +52,7 @@ def tiny_bert():
     """all-MiniLM-L6-v2's architecture."""
     from transformers import BertConfig, BertModel
 
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     return BertModel(BertConfig(vocab_size=50, max_position_embeddings=32, **sizes), add_pooling_layer=False).eval()
 
 

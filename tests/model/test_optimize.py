@@ -133,7 +133,7 @@ def test_a_kernel_submitted_for_an_encoders_region_serves_padded_and_unpadded_ba
     assert [part.problem for part in result.parts if part.swapped] == [name], result
     for batch in (tokens(2, 8, padded=False), tokens(5, 11), tokens(3, 9)):
         output, count = kernels_run(result.model, **batch)
-        torch.testing.assert_close((output[0], count), (model(**batch)[0].detach(), 1))
+        torch.testing.assert_close((output[0], count), (model(**batch)[0].detach(), 2))
 
 
 @pytest.mark.slow
