@@ -29,5 +29,5 @@ class ModelNew(nn.Module):
         (M, K), N = x.shape, len(w)
         out = x.new_empty(M, N)
         grid = (triton.cdiv(M, BLOCK_M), triton.cdiv(N, BLOCK_N))
-        linear_relu[grid](x, w, self.linear.bias, out, M, N, K, BLOCK_M, BLOCK_N, BLOCK_K, num_warps=4, num_stages=4)
+        linear_relu[grid](x, w, self.linear.bias, out, M, N, K, BLOCK_M, BLOCK_N, BLOCK_K, num_warps=8, num_stages=4)
         return out
