@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
-BLOCK_M, BLOCK_N, BLOCK_K = 128, 128, 32
+BLOCK_M, BLOCK_N, BLOCK_K = 128, 64, 32
 
 
 @triton.jit
