@@ -13,8 +13,10 @@ from agent.cli.run import run as run_command
 from agent.cli.submit import submit
 from agent.options import load_options
 from agent.search import manual
+from agent.search.budget import Budget
+from agent.search.loop import Search
 from agent.search.session import Session
-from agent.store.events import Judged
+from agent.store.events import Judged, Note
 from agent.store.locks import Busy, locked
 from agent.store.records import Origin
 from agent.store.runs import Run, runs_of
@@ -87,6 +89,20 @@ def test_a_live_run_cannot_be_resumed_until_its_process_is_killed(run, workspace
             run.propose(1, ORIGIN, {"reply.md": WRONG})
         other.kill()
     assert run.propose(1, ORIGIN, {"reply.md": WRONG}).number == 2
+
+
+def test_a_search_holds_its_run_while_it_waits_for_the_model(evaluator, tmp_path):
+    class Intruder:
+        author = "intruder"
+
+        def propose(self, *_, **__):
+            Run.open(run.folder).emit(Note(text="from another command"))
+            pytest.fail("the run was not locked")
+
+    session = session_in(tmp_path, evaluator)
+    run = session.start_run(lambda *_: None)
+    with pytest.raises(Busy):
+        Search(session, run, Intruder(), Budget(session.options)).carry_out()
 
 
 def test_a_writer_first_reads_what_others_have_logged(run):
