@@ -26,7 +26,7 @@ def describe_kernel(
     problem: Problem, source: str, verdict: Verdict, settings: Settings, machine: Machine, origin: str
 ) -> Kernel:
     """A kernel that fell back at any size that the judge tried serves only the stated size."""
-    covers_the_range = bool(verdict.sizes) and not verdict.fallbacks
+    covers_the_range = bool(verdict.sizes) and (verdict.backend == "torch" or not verdict.fallbacks)
     axes = axes_of(problem.source) if covers_the_range else {}
     speedups = ", ".join(f"{speedup:.2f}x {name}" for name, speedup in verdict.speedups.items())
     limits = [trial.error_limit for trial in verdict.trials if trial.error_limit]

@@ -293,7 +293,8 @@ def _input_arrangements(holders: list[Holder], layout: Layout) -> list[Arrangeme
                 by_memory.append(Arrangement(holder, tuple(order), shape))
         if tensor.ndim == len(layout.shape):
             if layout.is_dense:
-                in_layout = dims == [dim for dim in memory_order(layout.stride) if dim in dims]
+                placed = [dim for dim in dims if strides[dim]]  # a broadcast dimension has no place in memory
+                in_layout = placed == [dim for dim in memory_order(layout.stride) if dim in placed]
             else:
                 in_layout = all(strides[dim] == layout.stride[dim] for dim in dims)
             as_they_are.append(Arrangement(holder, tuple(range(tensor.ndim)), tuple(sizes), in_layout))
