@@ -7,19 +7,20 @@ from agent.report.console import say_table
 from agent.store import bundled
 from agent.store.layout import folders_in
 from agent.store.solutions import Solution, load_solution
+from evaluator.source.axes import PREFIX
 
-BASELINES = ("eager", "compile", "max-autotune")
-HEADER = ["problem", "card", "author", "ms", "floor, ms", *(f"vs {name}" for name in BASELINES), "peak MiB / eager's"]
+BASELINES = ("eager", "compile")
+HEADER = ["problem", "author", "ms", "floor, ms", *(f"vs {name}" for name in BASELINES), "peak MiB / eager's"]
+BLOCK_HEADER = ["block", "constants that differ", "input", "ms", "torch.compile, ms", "speed-up"]
 
 
 def cells(solution: Solution) -> list[str]:
     record, verdict = solution.record, solution.record.verdict
-    mark = {name: " †" * (name in verdict.launch_bound) for name in ("candidate", *BASELINES)}
+    mark = {name: " †" if name in verdict.launch_bound else "" for name in ("candidate", *BASELINES)}
     speedups = [f"{verdict.speedups[name]:.2f}{mark[name]}" if name in verdict.speedups else "" for name in BASELINES]
     peaks = [(timing.peak_memory_bytes or 0) >> 20 for timing in (verdict.timing, verdict.baselines["eager"]) if timing]
     return [
         record.contest.problem,
-        record.machine.name.removeprefix("NVIDIA ").split()[0],
         f"{record.origin.author}, {verdict.backend}",
         f"{solution.time_ms:.3g}{mark['candidate']}",
         f"{record.floor_ms:.3g}",
@@ -28,9 +29,26 @@ def cells(solution: Solution) -> list[str]:
     ]
 
 
+def block_cells(solution: Solution) -> list[str]:
+    """By device time, as in a CUDA graph, and with the weights derived on every call."""
+    record, verdict = solution.record, solution.record.verdict
+    assert verdict.timing
+    ours = max(verdict.timing.device_ms or solution.time_ms, verdict.unfrozen_ms or 0)
+    theirs = verdict.baselines["compile"].device_ms or verdict.baselines["compile"].median_ms
+    constants = {name: value for name, value in record.contest.overrides.items() if not name.startswith(PREFIX)}
+    return [
+        record.contest.problem,
+        ", ".join(f"{name} {value}" for name, value in constants.items()),
+        record.inputs[0].partition("[")[2].rstrip("]").replace(", ", " x "),
+        f"{ours:.3f}",
+        f"{theirs:.3f}",
+        f"{theirs / ours:.1f}",
+    ]
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1], "solutions") if sys.argv[1:] else bundled.SOLUTIONS
     solutions = [load_solution(folder) for folder in sorted(folders_in(root, None))]
-    say_table(
-        HEADER, [cells(solution) for solution in solutions if solution.record.machine.device != "cpu"], "markdown"
-    )
+    on_gpu = [solution for solution in solutions if solution.record.machine.device != "cpu"]
+    say_table(BLOCK_HEADER, sorted(block_cells(each) for each in on_gpu if each.record.verdict.sizes), "markdown")
+    say_table(HEADER, [cells(each) for each in on_gpu if not each.record.verdict.sizes], "markdown")

@@ -13,6 +13,7 @@ from agent.report.formatting import baseline_name, describe
 from agent.search.venues import open_venue
 from agent.store.files import write_output
 from agent.store.leaderboard import Leaderboard
+from agent.store.outcomes import outcomes
 from agent.store.results import result_line
 from agent.store.solutions import Solution, load_solution
 from evaluator import UsageError
@@ -40,7 +41,7 @@ def export(
             say_json(result_line(session.contest, vetted.verdict, vetted.solution.path, **more))
         else:
             say(f"{', '.join(map(str, session.description.inputs))}: {describe(vetted.verdict)}")
-        if losses := [baseline_name(name) for name, speedup in vetted.verdict.speedups.items() if speedup < 1]:
+        if losses := [baseline_name(name) for name, outcome in outcomes(vetted.verdict).items() if outcome == "loss"]:
             tell(f"Warning: this kernel is slower than {' and '.join(losses)}.")
     if not as_json:
         say(f"Wrote {output}. {usage}")

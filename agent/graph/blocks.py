@@ -205,7 +205,7 @@ class Block:
         with recorder.recording():
             inputs = [empty(layout.shape, layout.stride, layout.dtype) for layout in layouts]
             weights = {name: empty(weight.shape, weight.stride(), weight.dtype) for name, weight in real.items()}
-            given: dict[int | str, torch.Tensor] = {**dict(enumerate(inputs)), **weights}
+            given = dict[int | str, torch.Tensor]([*enumerate(inputs), *weights.items()])
             leaves = {value_of(tensor).term: name for name, tensor in given.items()}
             outputs = self.run(inputs, weights)
         has_effects = set(canonical.writes) & set(map(canonical.storage, given.values()))  # then it matches nothing

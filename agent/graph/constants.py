@@ -67,7 +67,7 @@ class Family:
         return Block(signature_of(problem, self._axes if with_axes else {}, *self._conditions), self._device)
 
     def _observe(self, matcher: Matcher, skeleton: Skeleton) -> Measures:
-        pattern, seen = self._block.pattern, {}
+        pattern, seen = self._block.pattern, Measures()
         for leaf, name in pattern.leaves.items():
             if term := skeleton.pairs.get(leaf):
                 like = self._block.signature.layouts[name] if isinstance(name, int) else self._block.weights[name]

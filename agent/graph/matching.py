@@ -228,7 +228,7 @@ class Matcher:
         flow, node, position = self.flow, holder.node, holder.position
         if not (storages := flow.storages[node] & flow.writes[flow.nodes[position]]):
             return False
-        aliases, pending = set(), [node]
+        aliases, pending = set[fx.Node](), [node]
         while pending:
             each = pending.pop()
             near = [*each.all_input_nodes, *(user for user in each.users if flow.positions[user] < position)]

@@ -22,6 +22,7 @@ from agent.graph.matching import Matcher
 from agent.graph.signatures import weight_shapes
 from agent.graph.terms import NoCanonicalForm, hint
 from agent.store import bundled
+from agent.store.outcomes import outcomes
 from agent.store.solutions import Solution, Solutions
 from evaluator import Problem
 from evaluator.device.policy import HALF_TYPES
@@ -107,6 +108,9 @@ def _objection(solution: Solution, frozen: bool) -> str:
         return "the solution's own kernels did not run when it was judged"
     if not (gain := _gain(solution, frozen)):
         return "the kernel was not timed against torch.compile"
+    ties = [name for name, outcome in outcomes(verdict).items() if name in _COMPILED and outcome == "tie"]
+    if ties and not verdict.launch_bound:
+        return "the kernel ties with torch.compile"
     if gain <= 1:
         cure = ", unless the weights are frozen" if _gain(solution, frozen=True) > 1 else ""
         return f"the kernel is not faster than torch.compile ({gain:.2f}x){cure}"

@@ -3,6 +3,9 @@
 All compile side by side, and are then timed in alternating rounds with the GPU locked. max-autotune keeps Inductor's
 usual cache, so its tuning carries over to the next run. The other two start from empty caches, so that their times to
 the first result compare.
+
+Run no other fusewright work on the GPU meanwhile. Autotuning takes the lock for each of its many measurements, and would
+wait for a judge's whole turn every time.
 """
 
 import argparse
@@ -77,8 +80,8 @@ def main() -> int:
     with ThreadPoolExecutor(arguments.jobs) as pool:
         futures = {pool.submit(measure, network, arguments): network for network in networks}
         for future in as_completed(futures):
-            if error := future.exception():
-                tell(f"{futures[future]} failed: {type(error).__name__}: {error}")
+            if failure := future.exception():
+                tell(f"{futures[future]} failed: {type(failure).__name__}: {failure}")
                 continue
             lines[futures[future]] = future.result()
             if arguments.json:

@@ -12,7 +12,7 @@ from agent.graph.capture import tensors_in
 ALIGNMENT = 64  # kernels are verified on aligned tensors, and may rely on that
 
 
-def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     """Dense and aligned, with its dimensions in that order in memory. It is copied only if it is not."""
     if tensor.permute(order).is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
         return tensor
