@@ -23,7 +23,7 @@ class Model(nn.Module):
 batch_size = 1
 length = 768
 width = 128
-incoming = 0
+incoming = 1
 
 AXES = {"batch_size": (1, 4), "length": (16, 1024)}
 JUDGED_WITH = {"precision": "bf16", "mode": "eval"}

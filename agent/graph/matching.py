@@ -27,7 +27,7 @@ from agent.graph.dataflow import Dataflow, Holder, example_of, is_size_query, wi
 from agent.graph.skeletons import Skeleton, SkeletonSearch
 from agent.graph.terms import Size, Term, Value, hint, is_unit, terms_under
 
-_MOST_SKELETONS, _MOST_ARRANGEMENTS = 8, 12
+_MOST_SKELETONS, _MOST_COMBINATIONS, _MOST_RUNS = 8, 1024, 12
 _HEAVY = ("matmul", "convolution", "aten.scaled_dot_product_attention")
 OTHER_SIZES = "its shapes are not those that were verified"
 NEAR_MISS = "it has the same operators, but other settings, types or shapes"
@@ -129,8 +129,9 @@ class Matcher:
                 options[name] = _input_arrangements(holders, block.signature.layouts[name])
             else:
                 options[name] = _weight_arrangements(holders, block.weights[name], leaf in skeleton.transposed)
-        for chosen in itertools.islice(itertools.product(*options.values()), _MOST_ARRANGEMENTS):
-            operands = dict(zip(options, chosen, strict=True))
+        combinations = itertools.islice(itertools.product(*options.values()), _MOST_COMBINATIONS)
+        candidates = [dict(zip(options, chosen, strict=True)) for chosen in combinations]
+        for operands in sorted(candidates, key=lambda each: not _sizes_agree(block, each))[:_MOST_RUNS]:
             outputs = self._outputs(block, operands)
             objection = self._objection(block, operands, outputs, terms, nodes) if outputs else NEAR_MISS
             yield Match(block, terms, frozenset(nodes), computing, operands, outputs, position, objection)
@@ -260,6 +261,13 @@ def _dims_and_sizes(block: Block, operands: dict[int | str, Arrangement]) -> lis
 
 def _axis_values(pairs: list[tuple[Dim, Size]]) -> dict[str, Size]:
     return {dim.axes[0]: (size - dim.offset) // dim.scale for dim, size in pairs[::-1] if len(dim.axes) == 1}
+
+
+def _sizes_agree(block: Block, operands: dict[int | str, Arrangement]) -> bool:
+    """With each other and with the block's fixed sizes, in the present call. It adds no guard."""
+    pairs = [(dim, hint(size)) for dim, size in _dims_and_sizes(block, operands)]
+    values = _axis_values(pairs)
+    return all(values.keys() >= set(dim.axes) and size == dim.at(values) for dim, size in pairs)
 
 
 def _is_expanded(value: Value) -> bool:

@@ -238,6 +238,20 @@ def test_a_block_that_assigns_to_slices_matches_only_the_same_assignments():
     assert Spliced(lambda x: swap(x, slice(2, 4), slice(2)), kernel).check(torch.randn(3, 4)) == 0
 
 
+def test_indices_that_are_expanded_over_the_batch():
+    layers = "self.a, self.b, self.c = nn.Embedding(9, 4), nn.Embedding(2, 4), nn.Embedding(7, 4)"
+    inputs = "torch.randint(9, (n, m)), torch.randint(2, (n, m)), torch.randint(7, (1, m))"
+    kernel = kernel_for(
+        layers, "return self.a(x) + self.b(y) + self.c(z)", inputs, "x, y, z", {"n": (1, 8), "m": (1, 7)}
+    )
+    a, b, c, kinds = torch.randn(9, 4), torch.randn(2, 4), torch.randn(7, 4), torch.zeros(1, 7, dtype=torch.long)
+
+    def embed(x):
+        return F.embedding(x, a) + F.embedding(kinds[:, :5].expand(3, 5), b) + F.embedding(torch.arange(5)[None], c)
+
+    assert Spliced(embed, kernel).check(torch.randint(9, (3, 5))) == 1
+
+
 def test_widening_casts_do_not_count_but_rounding_does():
     layers, inputs = "self.norm = nn.RMSNorm(8, eps=1e-6)", "torch.randn(4, 8)"
     gain = torch.randn(8)
