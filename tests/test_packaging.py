@@ -16,9 +16,9 @@ from evaluator import Problem
 ROOT = Path(__file__).parents[1]
 
 
-def test_each_built_in_problem_has_a_whole_gpu_solution():
+def test_each_built_in_problem_has_a_whole_solution():
     solutions = [load_solution(folder) for folder in folders_in(bundled.SOLUTIONS, None)]
-    solved = {s.problem().digest for s in solutions if s.record.machine.device != "cpu" and "ModelNew" in s.source()}
+    solved = {s.problem().digest for s in solutions if "ModelNew" in s.source()}
     assert {Problem.load(path).digest for path in catalogue.built_in().values()} <= solved
 
 

@@ -15,7 +15,7 @@ JUDGING: Flags = {
     "device": ("auto|cpu|cuda[:N]", "Where to run. cuda:0,cuda:1 uses both. Default: auto."),
     "backend": (
         "cuda|triton|cpp",
-        "What a model writes; also gluon, cute, tilelang or helion. Default: any that this machine builds.",
+        "What a model writes; also gluon, cute, tilelang or helion. By default, any that builds here.",
     ),
     "precision": (
         "default|fp32|tf32|fp16|bf16|native",
@@ -52,7 +52,7 @@ SEARCH: Flags = {
     "fresh": (None, "Start without this problem's stored solutions and earlier runs."),
     "max_extra_memory": (
         "GIB",
-        "What the fuser's kernels may use beyond eager mode's peak. Default: room for derived copies of the weights.",
+        "What the fuser's kernels may use beyond eager mode's peak. By default, room for copies of the weights.",
     ),
     "turns": ("N", "Rounds of asking the model. Default: 4."),
     "width": ("N", "Candidates a turn. Default: 3."),

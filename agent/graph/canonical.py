@@ -26,6 +26,7 @@ _COPIES = ("alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_c
 _CASTS = ("to", "_to_copy", "type_as")
 _RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 _SPLITS = ("split", "split_with_sizes", "chunk")
+_WITH_INDICES = {"max": "amax", "min": "amin", **{f"adaptive_max_pool{n}d": "global_max_pool" for n in (1, 2, 3)}}
 _SYNONYMS = {
     "clip": "clamp", "hardtanh": "clamp", "multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub",
     "mm": "matmul", "bmm": "matmul", "concat": "cat", "concatenate": "cat", "swapaxes": "transpose",
@@ -130,6 +131,9 @@ class Canonical(Algebra):
             raise NoCanonicalForm
         return value
 
+    def _indices(self, name: str, x: Value, options: Any, result: torch.Tensor) -> Value:
+        return self.positional(f"indices of {name}", [x], result.shape, result.dtype, options)
+
     def _constant(self, tensor: torch.Tensor) -> Value:
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             numbers = tensor.tolist()
@@ -164,6 +168,10 @@ class Canonical(Algebra):
             sizes = [piece.shape[rest[1]] for piece in result]
             starts = itertools.accumulate([0, *sizes])
             return [self.slice(x, rest[1], start, size) for start, size in zip(starts, sizes, strict=False)]
+        if name in _WITH_INDICES and isinstance(result, tuple | list):
+            if (values := RULES[_WITH_INDICES[name]](self, result[0], x, *rest)) is None:
+                raise NoCanonicalForm
+            return [values, self._indices(name, x, rest, result[1])]
         rule: Callable[..., Any] | None = RULES.get(name)
         if rule is None or (value := rule(self, result, x, *rest)) is None:
             raise NoCanonicalForm
@@ -244,8 +252,11 @@ def _reduction(op: str) -> Callable[..., Value | None]:
     return rule
 
 
-def _adaptive_pool(algebra: Algebra, _: Any, x: Value, size: list[Any]) -> Value | None:
-    return algebra.reduce("mean", x, range(-len(size), 0)) if all(hint(each) == 1 for each in size) else None
+def _global_pool(op: str) -> Callable[..., Value | None]:
+    def rule(algebra: Algebra, _: Any, x: Value, size: list[Any]) -> Value | None:
+        return algebra.reduce(op, x, range(-len(size), 0)) if all(hint(each) == 1 for each in size) else None
+
+    return rule
 
 
 def _attention(algebra: Algebra, _: Any, query: Value, key: Value, value: Value, *options: Any) -> Value | None:
@@ -281,7 +292,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "softmax": lambda algebra, result, x, dim, _: algebra.cast(algebra.softmax(x, dim), result.dtype),
     "var": _variance,
     **{name: _reduction(name) for name in ("sum", "mean", "amax", "amin")},
-    **{f"adaptive_avg_pool{n}d": _adaptive_pool for n in (1, 2, 3)},
+    **{f"adaptive_avg_pool{n}d": _global_pool("mean") for n in (1, 2, 3)},
+    "global_max_pool": _global_pool("amax"),
     "permute": lambda _, __, x, order: x.permuted(order),
     "numpy_T": lambda _, __, x: x.permuted(range(len(x.dims))[::-1]),
     **dict.fromkeys(("t", "mT", "transpose"), _transpose),

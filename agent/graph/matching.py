@@ -154,7 +154,7 @@ class Matcher:
                 held = flow.terms_of[source]
                 is_step = held and sources.isdisjoint(held) and source.op != "placeholder"
                 if is_step and source not in nodes and all(user in nodes or is_unused(user) for user in source.users):
-                    nodes.add(source)
+                    nodes |= {source, *filter(is_unused, source.users)}
                     pending.append(source)
         return nodes
 

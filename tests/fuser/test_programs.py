@@ -26,7 +26,8 @@ CONV = "self.conv = nn.Conv2d(6, 8, 3, padding=1)"
 
 def small(name):
     problem = Problem.load(catalogue.built_in()[name])
-    return problem.with_overrides({key: value for key, value in SMALL.items() if key in constants(problem.text)}).source
+    sizes = SMALL | ({"channels": 32} if "GroupNorm(32" in problem.text else {})
+    return problem.with_overrides({key: value for key, value in sizes.items() if key in constants(problem.text)}).source
 
 
 @LANGUAGES

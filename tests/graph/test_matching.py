@@ -252,6 +252,15 @@ def test_indices_that_are_expanded_over_the_batch():
     assert Spliced(embed, kernel).check(torch.randint(9, (3, 5))) == 1
 
 
+@pytest.mark.parametrize(
+    "pool",
+    [lambda y: y.max(1)[0], lambda y: F.adaptive_max_pool1d(y.mT, 1).squeeze(-1), lambda y: tuple(y.max(dim=1))],
+)
+def test_a_maximum_that_comes_with_indices(pool):
+    kernel = kernel_for("", "return x.sin().amax(1)", "torch.randn(2, 5, 3)")
+    assert Spliced(lambda x: pool(x.sin()), kernel).check(torch.randn(2, 5, 3)) == 1
+
+
 def test_widening_casts_do_not_count_but_rounding_does():
     layers, inputs = "self.norm = nn.RMSNorm(8, eps=1e-6)", "torch.randn(4, 8)"
     gain = torch.randn(8)

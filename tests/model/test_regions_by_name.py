@@ -7,7 +7,7 @@ import pytest
 from commands import QUICK, fusewright, lines
 from sources import problem_text
 
-from agent.cli import judging
+from agent.cli.submit import submit
 from agent.store import catalogue
 from evaluator import ProblemError
 
@@ -32,7 +32,7 @@ def test_a_network_in_a_file_gives_a_region_that_can_be_worked_on_by_name(tmp_pa
     assert 'AXES = {"batch_size": (2, 6)}' in text
     (tmp_path / "kernel.py").write_text(f"{text}\n\nclass ModelNew(Model):\n    pass\n")
     given = {"workspace": tmp_path, "device": "cpu", "baselines": "eager"}
-    assert judging.submit(name, [tmp_path / "kernel.py"], given, as_json=True) == 0
+    assert submit(name, [tmp_path / "kernel.py"], given, as_json=True) == 0
     line = json.loads(capsys.readouterr().out.splitlines()[0])
     assert (line["problem"], line["precision"], line["mode"]) == (name, "bf16", "eval")
 
