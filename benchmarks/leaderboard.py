@@ -55,5 +55,5 @@ if __name__ == "__main__":
         empty, full = Path(temporary, "empty"), Path(temporary, "full")
         fill(full, count)
         cases = [*((command, full) for command in LISTINGS), (PROMPT, empty), (PROMPT, full)]
-        rows = [[command, f"{count * (where == full):,}", *measure(command, where)] for command, where in cases]
+        rows = [[command, f"{count if where == full else 0:,}", *measure(command, where)] for command, where in cases]
     say_table(["command", "records", "lines", "seconds", "CPU seconds"], rows, "markdown")

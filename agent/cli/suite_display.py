@@ -24,12 +24,12 @@ class SuiteDisplay:
         self._done = {member.problem for member in search.suite.members if member.state == "finished"}
 
     def introduce(self, resume_command: str) -> None:
-        finished = f", {len(self._done)} finished before" * bool(self._done)
+        finished = f", {len(self._done)} finished before" if self._done else ""
         self._display.say(f"A suite of {len(self._names)} problems{finished}. If it is stopped: {resume_command}")
         self._show_progress(aloud=False)
 
     def began(self, member: Member) -> None:
-        self._display.say("\n" * (not self._mixed) + self._title(member))
+        self._display.say(("" if self._mixed else "\n") + self._title(member))
         self._display.doing(self._label(member), "problem", "preparing")
 
     def prepared(self, member: Member, session: Session) -> None:
@@ -54,7 +54,7 @@ class SuiteDisplay:
     def sum_up(self, resume_command: str) -> None:
         search, summary = self._search, self._search.summary()
         failures = [f"    {self._title(m)}: {self._why_not(m)}" for m in search.suite.members if not search.best(m)]
-        lines = ["", *summary_lines(summary), *["Without a verified kernel:"] * bool(failures), *failures]
+        lines = ["", *summary_lines(summary), *(["Without a verified kernel:", *failures] if failures else [])]
         self._display.result({"summary": summary}, "\n".join([*lines, f"Spent: {self._spent()}."]))
         if summary["unfinished"]:
             self._display.tell(
@@ -83,4 +83,4 @@ class SuiteDisplay:
         return f"{self._numbers[member.problem]} {self._names[member.problem]}"
 
     def _label(self, member: Member) -> str:
-        return f"{self._numbers[member.problem]} " * self._mixed
+        return f"{self._numbers[member.problem]} " if self._mixed else ""

@@ -46,7 +46,7 @@ def export(
         say(f"Verifying in eval mode, on {', '.join(map(str, session.description.inputs))}")
         kernels.append(_kernel_for(session, solution))
         text = write()
-        say("Testing under torch.compile" + " and in a CUDA graph" * session.settings.on_gpu)
+        say("Testing under torch.compile" + (" and in a CUDA graph" if session.settings.on_gpu else ""))
         _require(harness.under_compile(session, text, number), "under torch.compile")
         if session.settings.on_gpu and not harness.in_cuda_graph(session, text, number, may_fall_back=False).verified:
             logger.warning("The kernel fails in a CUDA graph, so it will run only on the default stream.")

@@ -53,5 +53,5 @@ def _literal(value: Any, as_list: bool = False) -> str:
     if isinstance(value, list | tuple) and as_list:
         return f"[{', '.join(map(_literal, value))}]"
     if isinstance(value, list | tuple):
-        return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_literal, value))}{',' if len(value) == 1 else ''})"
     return repr(value)
