@@ -6,7 +6,7 @@ from agent.search.session import Session
 from agent.store.runs import Run
 from agent.store.solutions import Solution
 from evaluator import Settings, UsageError, Verdict
-from evaluator.facts import Description, Machine
+from evaluator.facts import Machine
 from evaluator.text import shorten
 
 _MOST_TRIED = 4
@@ -17,7 +17,6 @@ class Vetted:
     source: str
     solution: Solution
     verdict: Verdict
-    description: Description
     settings: Settings
     machine: Machine
     any_stream: bool = True
@@ -38,7 +37,7 @@ def first_that_holds(session: Session, solutions: list[Solution], run: Run | Non
             continue
         verdict = just_stored.get(str(solution.path)) or _judge(session, source)
         if not (reason := _objection(verdict, solution.record.verdict)):
-            return Vetted(source, solution, verdict, session.description, session.settings, session.machine)
+            return Vetted(source, solution, verdict, session.settings, session.machine)
         reasons.append(f"{solution.path} {reason}")
     return reasons[0] if reasons else "no kernel was verified"
 
