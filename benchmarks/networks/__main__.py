@@ -4,7 +4,7 @@ All compile side by side, and are then timed in alternating rounds with the GPU 
 usual cache, so its tuning carries over to the next run. The other two start from empty caches, so that their times to
 the first result compare.
 
-Run no other fusewright work on the GPU meanwhile. Autotuning takes the lock for each of its many measurements, and
+Run little other fusewright work on the GPU meanwhile. Autotuning takes the lock for each operator that it tunes, and
 would wait for a judge's whole turn every time.
 """
 

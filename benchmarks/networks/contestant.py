@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
 from agent.model.backend import backend, replacements
 from agent.model.checking import Truth
@@ -46,7 +48,13 @@ class Contestant:
         else:
             self._compiled = torch.compile(self._workload.model, mode=compiler)
         self._queued_seconds, self._holds_the_gpu = 0.0, False
-        vars(benchmarker)["benchmark_gpu"] = self._alone(benchmarker.benchmark_gpu)
+        # The last two measure many choices in a row, and so queue once for all of them.
+        for owner, name in [
+            (benchmarker, "benchmark_gpu"),
+            (CachingAutotuner, "benchmark_all_configs"),
+            (AlgorithmSelectorCache, "benchmark_choices"),
+        ]:
+            setattr(owner, name, self._alone(getattr(owner, name)))
 
     def warm_up(self) -> dict[str, Any]:
         start = time.perf_counter()
@@ -102,12 +110,16 @@ class Contestant:
 
         @wraps(benchmark)
         def locked(*args: Any, **kwargs: Any) -> Any:
-            if self._holds_the_gpu:  # a late recompile, which must not wait for its own claim
+            if self._holds_the_gpu:  # within another, or in a late recompile: it must not wait for its own claim
                 return benchmark(*args, **kwargs)
             asked = time.perf_counter()
             with holding(self.gpu, "exclusive"):
                 self._queued_seconds += time.perf_counter() - asked
-                return benchmark(*args, **kwargs)
+                self._holds_the_gpu = True
+                try:
+                    return benchmark(*args, **kwargs)
+                finally:
+                    self._holds_the_gpu = False
 
         return locked
 
