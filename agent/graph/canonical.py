@@ -196,6 +196,11 @@ def _movedim(_: Algebra, __: Any, x: Value, source: Any, destination: Any) -> Va
     return x.permuted(order)
 
 
+def _idle_pad(_: Algebra, __: Any, x: Value, widths: list[Any], *___: Any) -> Value | None:
+    """Networks pad up to whole windows even where nothing is missing."""
+    return x if not any(map(hint, widths)) and all(width == 0 for width in widths) else None
+
+
 def _linear(algebra: Algebra, _: Any, x: Value, weight: Value, bias: Value | None) -> Value:
     return algebra.affine(algebra.matmul(x, _transpose(algebra, None, weight)), None, bias)
 
@@ -299,6 +304,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("t", "mT", "transpose"), _transpose),
     "movedim": _movedim,
     "expand": lambda algebra, result, x, *_: algebra.expand(x, result.shape),
+    **dict.fromkeys(("pad", "constant_pad_nd"), _idle_pad),
     "slice": lambda algebra, result, x, dim, start, _, step: algebra.slice(x, dim, start or 0, result.shape[dim], step),
     "narrow": lambda algebra, _, x, dim, start, size: algebra.slice(x, dim, start, size),
     "select": lambda algebra, _, x, dim, index: algebra.select(x, dim, index),

@@ -192,6 +192,8 @@ def result_changed_later(x):
         (changed_through_a_view, 0), (assigned_to, 0), (result_seen_through_a_view, 0), (result_changed_later, 1),
         (lambda x: (x.relu() @ W.T.contiguous() + B).tanh().view(-1), 1),
         (lambda x: F.dropout(F.linear(x.relu(), W, B), 1.0).tanh(), 0),
+        (lambda x: F.linear(F.pad(x.relu(), (0, 0, 0, 0)), W, B).tanh(), 1),
+        (lambda x: F.linear(F.pad(x.relu(), (1, -1)), W, B).tanh(), 0),
     ],
 )  # fmt: skip
 def test_what_surrounds_a_match_keeps_its_meaning(rows, function, kernels):
