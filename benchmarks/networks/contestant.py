@@ -3,15 +3,11 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import wraps
 from typing import Any
 
 import torch
-from torch._inductor.runtime.benchmarking import benchmarker
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
 from agent.model.backend import backend, replacements
 from agent.model.checking import Truth
@@ -19,6 +15,7 @@ from agent.model.state import tensors_in
 from agent.model.subject import Subject
 from agent.model.timings import Variant
 from benchmarks.networks.workloads import maker_of
+from evaluator.device.autotuning import tune_under
 from evaluator.device.gpu_lock import Claim, GpuLock
 
 OURS = "fusewright"
@@ -48,13 +45,7 @@ class Contestant:
         else:
             self._compiled = torch.compile(self._workload.model, mode=compiler)
         self._queued_seconds, self._holds_the_gpu = 0.0, False
-        # The last two measure many choices in a row, and so queue once for all of them.
-        for owner, name in [
-            (benchmarker, "benchmark_gpu"),
-            (CachingAutotuner, "benchmark_all_configs"),
-            (AlgorithmSelectorCache, "benchmark_choices"),
-        ]:
-            setattr(owner, name, self._alone(getattr(owner, name)))
+        tune_under(self._alone)
 
     def warm_up(self) -> dict[str, Any]:
         start = time.perf_counter()
@@ -105,23 +96,19 @@ class Contestant:
                 tensors_in(output)[0].float().square().mean().backward()
                 workload.model.zero_grad()
 
-    def _alone(self, benchmark: Callable[..., Any]) -> Callable[..., Any]:
-        """Autotuning on a busy GPU would choose badly, and so weaken the baseline."""
-
-        @wraps(benchmark)
-        def locked(*args: Any, **kwargs: Any) -> Any:
-            if self._holds_the_gpu:  # within another, or in a late recompile: it must not wait for its own claim
-                return benchmark(*args, **kwargs)
-            asked = time.perf_counter()
-            with holding(self.gpu, "exclusive"):
-                self._queued_seconds += time.perf_counter() - asked
-                self._holds_the_gpu = True
-                try:
-                    return benchmark(*args, **kwargs)
-                finally:
-                    self._holds_the_gpu = False
-
-        return locked
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        if self._holds_the_gpu:  # within another, or in a late recompile: it must not wait for its own claim
+            yield
+            return
+        asked = time.perf_counter()
+        with holding(self.gpu, "exclusive"):
+            self._queued_seconds += time.perf_counter() - asked
+            self._holds_the_gpu = True
+            try:
+                yield
+            finally:
+                self._holds_the_gpu = False
 
 
 _contestant: Contestant | None = None

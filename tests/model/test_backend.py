@@ -125,3 +125,19 @@ def test_gradients_are_inductors(workspace):
         ]
         torch.testing.assert_close(*(torch.autograd.grad(output, model.up) for output in outputs), atol=1e-4, rtol=1e-4)
     assert ["gradients" in each.reason for each in replacements()] == [True]
+
+
+@pytest.mark.gpu
+def test_a_bundled_block_with_batch_norm_runs_in_a_cuda_graph():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the bundled kernels are for Hopper")
+    model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    model = model.to("cuda", torch.bfloat16, memory_format=torch.channels_last).eval()
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(4):  # warm-up, recording and replays
+            x = torch.randn(5, 3, 70, 90).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+            model[1].running_mean.data.normal_()
+            torch.testing.assert_close(compiled(x), model(x), rtol=0.03, atol=0.03)
+    assert [each.kernel for each in replacements() if each.replaced] == ["resnet_stem"]

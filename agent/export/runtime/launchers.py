@@ -129,9 +129,9 @@ class Launcher:
 
     @cached_property
     def _fixed_weights(self) -> Weights:
-        """The judge never changes these, so the kernel may rely on their values."""
-        fixed = self.block.weights.keys() - self.block.free_weights
-        return {name: self.block.weights[name].to(self.device) for name in fixed}
+        """The judge never changes these, so the kernel may rely on their values. They stay on the CPU: the first call
+        may be a CUDA graph's warm-up, which must leave nothing behind in that graph's memory."""
+        return {name: self.block.weights[name] for name in self.block.weights.keys() - self.block.free_weights}
 
     def _call_objection(self, weights: Weights) -> str:
         on_gpu = self.device.type == "cuda"
@@ -140,7 +140,7 @@ class Launcher:
         for name in weights.keys() & self._fixed_weights.keys():
             if on_gpu and torch.cuda.is_current_stream_capturing():
                 return f"the kernel relies on the values of {name}, which can't be checked in a CUDA graph"
-            if not torch.equal(weights[name], self._fixed_weights[name]):
+            if not torch.equal(weights[name].cpu(), self._fixed_weights[name].cpu()):
                 return f"the kernel was verified for other values of {name}"
         return ""
 
