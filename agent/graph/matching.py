@@ -29,6 +29,8 @@ from agent.graph.terms import Size, Term, Value, hint, is_unit, terms_under
 
 _MOST_SKELETONS, _MOST_COMBINATIONS, _MOST_RUNS = 8, 1024, 12
 _HEAVY = ("matmul", "convolution", "aten.scaled_dot_product_attention")
+_INSTANCE_NORMS = (torch.nn.functional.instance_norm, torch.instance_norm)
+_MOST_STEPS_FROM_NORM = 4  # as through dropout, an activation and a pool
 OTHER_SIZES = "its shapes are not those that were verified"
 NEAR_MISS = "it has the same operators, but other settings, types or shapes"
 
@@ -41,6 +43,7 @@ class Arrangement:
     order: tuple[int, ...]
     shape: tuple[Size, ...]
     in_layout: bool = True
+    restored: tuple[int, ...] = ()  # the order in memory to give it first, where an instance norm dropped that
 
 
 @dataclass(frozen=True)
@@ -287,7 +290,7 @@ def _input_arrangements(holders: list[Holder], layout: Layout) -> list[Arrangeme
     distinct: dict[Any, Holder] = {}
     for holder in sorted(holders, key=lambda holder: holder.tensor.dtype != layout.dtype):
         distinct.setdefault((holder.value, tuple(map(hint, holder.tensor.stride()))), holder)
-    by_memory, as_they_are = [], []
+    restored, by_memory, as_they_are = [], [], []
     for holder in distinct.values():
         tensor = holder.tensor
         sizes, strides = list(tensor.shape), list(map(hint, tensor.stride()))
@@ -300,13 +303,35 @@ def _input_arrangements(holders: list[Holder], layout: Layout) -> list[Arrangeme
                 shape = tuple(math.prod(sizes[dim] for dim in group) for group in ordered)
                 by_memory.append(Arrangement(holder, tuple(order), shape))
         if tensor.ndim == len(layout.shape):
-            if layout.is_dense:
-                placed = [dim for dim in dims if strides[dim]]  # a broadcast dimension has no place in memory
-                in_layout = placed == [dim for dim in memory_order(layout.stride) if dim in placed]
+            as_it_is = (holder, tuple(range(tensor.ndim)), tuple(sizes))
+            if not layout.is_dense:
+                as_they_are.append(Arrangement(*as_it_is, all(strides[dim] == layout.stride[dim] for dim in dims)))
+            elif not _lies_as(tensor, layout) and _lies_as(_before_instance_norm(holder.node), layout):
+                restored.append(Arrangement(*as_it_is, restored=tuple(memory_order(layout.stride))))
             else:
-                in_layout = all(strides[dim] == layout.stride[dim] for dim in dims)
-            as_they_are.append(Arrangement(holder, tuple(range(tensor.ndim)), tuple(sizes), in_layout))
-    return by_memory[:4] + as_they_are
+                as_they_are.append(Arrangement(*as_it_is, _lies_as(tensor, layout)))
+    return restored + by_memory[:4] + as_they_are
+
+
+def _lies_as(tensor: Any, layout: Layout) -> bool:
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim != len(layout.shape):
+        return False
+    strides = list(map(hint, tensor.stride()))  # a broadcast dimension has no place in memory
+    placed = [dim for dim in memory_order(strides) if not is_unit(tensor.shape[dim]) and strides[dim]]
+    return placed == [dim for dim in memory_order(layout.stride) if dim in placed]
+
+
+def _before_instance_norm(node: fx.Node) -> Any:
+    """The input of the instance norm that the node closely follows, if there is one.
+
+    PyTorch's instance norm drops a channels-last layout, which a compiler or a kernel can keep at no cost."""
+    for _ in range(_MOST_STEPS_FROM_NORM):
+        if not node.all_input_nodes:
+            break
+        is_norm, node = node.target in _INSTANCE_NORMS, node.all_input_nodes[0]
+        if is_norm:
+            return example_of(node)
+    return None
 
 
 def _groupings(dims: list[int], sizes: list[Size], wanted: Sequence[Any]) -> Iterator[list[list[int]]]:

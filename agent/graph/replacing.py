@@ -37,17 +37,29 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
     for (user, old), new in flow.stale_uses.items():
         user.replace_input_with(old, new)
     replacements: dict[Holder, fx.Node] = {}
+    as_written: dict[Holder, fx.Node] = {}  # the same values, in the layouts that their kernels gave them
+    restorers: list[tuple[fx.Node, Holder]] = []  # these take any layout, so no copy need come between two kernels
     for match in matches:
         with graph.inserting_before(flow.nodes[match.position]):
             operands = {}
             for name, each in match.operands.items():
-                tensor = _permuted(fx.Proxy(each.holder.node, tracer), each.order)
+                tensor = fx.Proxy(each.holder.node, tracer)
+                if each.restored:
+                    first_step = tensor.permute(list(each.restored))
+                    restorers.append((first_step.node, each.holder))
+                    tensor = _permuted(first_step.contiguous(), _inverse(each.restored))
+                tensor = _permuted(tensor, each.order)
                 as_it_is = str([each.holder.tensor.shape[dim] for dim in each.order]) == str(list(each.shape))
                 operands[name] = tensor if as_it_is else tensor.reshape(sizes_of(each.shape))
             results = stand_in(match, operands, [sizes_of(value.shape) for value, _ in match.outputs])
             for number, (value, holder) in enumerate(match.outputs):
                 if holder:
-                    replacements[holder] = _as_held(results[number], value, holder, sizes_of).node
+                    tensor = _as_held(results[number], value, holder, sizes_of)
+                    order = memory_order(example_of(holder.node).stride())  # the one that its users expect
+                    as_written[holder] = tensor.node
+                    replacements[holder] = _permuted(_permuted(tensor, order).contiguous(), _inverse(order)).node
+    for node, holder in restorers:
+        node.replace_input_with(holder.node, as_written.get(holder, holder.node))
     for holder, new in replacements.items():
         new.meta["example_value"] = example_of(holder.node)
         for user in list(holder.node.users):
@@ -82,14 +94,13 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 
 def _as_held(tensor: Any, value: Value, holder: Holder, sizes_of: Callable[[Sequence[Size]], list[Any]]) -> Any:
-    """From the block's arrangement of a term to the holder's, with the memory layout that its users expect."""
+    """From the block's arrangement of a term to the holder's."""
     if value != holder.value:
         ours, theirs = ([part for parts in each.dims for part in parts] for each in (value, holder.value))
         tensor = tensor.reshape(sizes_of([value.term.sizes[part] for part in ours]))
         tensor = _permuted(tensor, _inverse(ours)).reshape(sizes_of(holder.value.term.sizes))
         tensor = _permuted(tensor, theirs).reshape(sizes_of(holder.value.shape))
-    order = memory_order(example_of(holder.node).stride())
-    return _permuted(_permuted(tensor, order).contiguous(), _inverse(order))
+    return tensor
 
 
 def _remove_unused(

@@ -289,3 +289,24 @@ def test_a_dimension_that_the_user_marked_dynamic_is_not_fixed():
     spliced = Spliced(lambda x: x.sin().exp(), kernel)
     torch.testing.assert_close(spliced._compiled(x), x.sin().exp())
     assert [decision.replaced for decision in spliced.decisions] == [False]
+
+
+def test_channels_last_is_kept_past_an_instance_norm():
+    forward = "return F.leaky_relu(F.instance_norm(x.sin())).contiguous(memory_format=torch.channels_last)"
+    inputs = "torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)"
+    kernel = kernel_for("", forward.replace("F.", "nn.functional."), inputs)
+
+    def three_stages(x):
+        first = F.instance_norm(x).relu()
+        second = F.leaky_relu(F.instance_norm(first.sin().contiguous(**LAST)), inplace=True)
+        return second, F.leaky_relu(F.instance_norm(second.sin()))
+
+    spliced, x = Spliced(three_stages, kernel), torch.randn(2, 3, 4, 5)
+    assert spliced.check(x.contiguous(**LAST)) == 2
+
+    # The second kernel reads the very memory that the first one wrote.
+    interpreter = torch.fx.Interpreter(spliced.graphs[0], garbage_collect_values=False)
+    interpreter.run(x.contiguous(**LAST))
+    first, second = (node for node in interpreter.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    assert interpreter.env[second.args[1][0]].data_ptr() == interpreter.env[first][0].data_ptr()
+    assert Spliced(three_stages, kernel).check(x) == 1
