@@ -77,7 +77,8 @@ def evaluate(
     """Judge a candidate, and store nothing. A wrong one gives a verdict, never an exception.
 
     `problem` is a problem's name, a file, or a file's text. `source` is Python or a model's whole reply. `options` are
-    those of `fusewright eval`. Workers stay warm between calls, and calls from several threads overlap.
+    those of `fusewright eval`, such as `backward=True`. Workers stay warm between calls, and calls from several threads
+    overlap.
     """
     if not isinstance(source, str):
         raise UsageError(f"The source must be text, not a {type(source).__name__}. Read a file with read_text().")

@@ -54,6 +54,7 @@ class Cost(BaseModel):
     read_bytes: int = 0  # the part of the inputs and weights that the operators read
     written_bytes: int = 0  # of new tensors, by all operators together
     has_half: bool = False  # some operator's result is fp16 or bf16
+    saved_values: int = 0  # that a training step saves for its backward pass, beyond the weights
 
     @property
     def flops(self) -> int:
@@ -66,7 +67,8 @@ class Cost(BaseModel):
     @property
     def judging_bytes(self) -> int:
         """The judge, the shared memory, the baselines and the candidate each hold their part at once."""
-        return 3 * (self.input_bytes + self.output_bytes) + 2 * self.peak_bytes + 7 * self.weight_bytes
+        held = 3 * (self.input_bytes + self.output_bytes) + 2 * self.peak_bytes + 7 * self.weight_bytes
+        return held + 8 * self.saved_values  # in float64
 
     @property
     def cpu_seconds(self) -> float:
@@ -76,7 +78,8 @@ class Cost(BaseModel):
     def scaled(self, factor: float) -> "Cost":
         """A guess at the cost for inputs that are `factor` times as large."""
         growing = ("input_bytes", "output_bytes", "traffic_bytes", "peak_bytes", "convolution_flops", "product_flops")
-        return self.model_copy(update={name: round(getattr(self, name) * factor) for name in growing})
+        scaled = {name: round(getattr(self, name) * factor) for name in (*growing, "saved_values")}
+        return self.model_copy(update=scaled)
 
 
 class Estimate(BaseModel):
@@ -96,6 +99,8 @@ class Description(BaseModel):
     cost: Cost
     memory_floor_ms: float
     compute_floor_ms: float  # the convolutions and matmuls as written, on the device's fastest units
+    gradients: list[str] = []  # of a training step: the inputs and parameters that get one
+    updated_buffers: list[str] = []  # likewise
 
     @property
     def floor_ms(self) -> float:

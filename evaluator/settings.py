@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 Precision = Literal["default", "fp32", "tf32", "fp16", "bf16", "native"]
 Protocol = Literal["strict", "kernelbench"]
@@ -19,12 +19,20 @@ class Settings(BaseModel):
     precision: Precision = "default"
     protocol: Protocol = "strict"
     mode: Mode = "default"
+    backward: bool = False  # a call is a training step: a forward and a backward pass
     baselines: tuple[Baseline, ...] = ("eager", "compile")
     timeout: float = Field(120, gt=0)
     build_timeout: float = Field(600, gt=0)
     memory_limit_gb: float | None = Field(None, gt=0)
     require_sandbox: bool = False
     hide_values: bool = False
+
+    @field_validator("backward")
+    @classmethod
+    def _is_strict(cls, value: bool, info: ValidationInfo) -> bool:
+        if value and info.data.get("protocol") == "kernelbench":
+            raise ValueError("KernelBench's protocol checks no gradients, so use the strict one")
+        return value
 
     @property
     def devices(self) -> list[str]:

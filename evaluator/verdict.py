@@ -23,6 +23,7 @@ class Timing(BaseModel):
     launch_ms: float = 0.0  # the host's time for a call on a GPU, below which no time is reported
     device_ms: float | None = None  # the median without the host's launching, as in a CUDA graph
     peak_memory_bytes: int | None = None  # beyond inputs and weights; on a GPU only
+    saved_bytes: int | None = None  # what a training step saves for its backward pass, beyond those and the outputs
 
 
 class TrialResult(BaseModel):

@@ -28,6 +28,8 @@ def audit(folders: list[Path], output: Path | None, resume: str | None, given: d
     options, output = load_options(given), output and output.expanduser()
     if "protocol" in given:
         raise UsageError("An audit judges under both protocols. Leave out --protocol.")
+    if options.backward:
+        raise UsageError("KernelBench's samples have no backward pass, so an audit can't have --backward.")
     if resume:
         if not (folder := find_audit(options.workspace, resume)):
             raise UsageError(f"There is no audit '{resume}' in {options.workspace / 'runs'}.")

@@ -23,6 +23,7 @@ JUDGING: Flags = {
     ),
     "protocol": ("strict|kernelbench", "Our checks, or only KernelBench's. Default: strict."),
     "mode": ("default|eval", "The mode that the constructor leaves, or inference mode."),
+    "backward": (None, "Judge a training step: the forward pass, and then every gradient."),
     "set": ("NAME=VALUE", "Replace a constant of the problem. May be repeated."),
     "axis": ("NAME=LOW..HIGH", "Judge over this range of a constant. May be repeated."),
     "baselines": ("LIST", "From eager, compile and max-autotune. Default: eager,compile."),
@@ -35,7 +36,8 @@ JUDGING: Flags = {
     **WORKSPACE,
 }
 COMPILING: Flags = {
-    name: JUDGING[name] for name in ("precision", "mode", "set", "build_timeout", "require_sandbox", "workspace")
+    name: JUDGING[name]
+    for name in ("precision", "mode", "backward", "set", "build_timeout", "require_sandbox", "workspace")
 }
 JOBS: Flags = {"jobs": ("N", "Problems worked on at a time. One for each device, unless set.")}
 AUTHOR: Flags = {"author": ("NAME", "Who wrote the candidates, for the record.")}

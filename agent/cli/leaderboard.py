@@ -34,7 +34,7 @@ def filters(given: dict[str, Any]) -> dict[str, Any]:
     load_options(given)  # a typo in the settings is reported by every command
     names = {"overrides" if name == "set" else name for name in given}
     return typed_options(given).model_dump(
-        include=names & {"device", "backend", "precision", "mode", "protocol", "overrides"}
+        include=names & {"device", "backend", "precision", "mode", "protocol", "backward", "overrides"}
     )
 
 
@@ -65,7 +65,8 @@ def leaderboard(name: str | None, given: dict[str, Any], style: str) -> int:
 
 
 def _cells(row: Line, times: str) -> list[str]:
-    conditions = " ".join(filter(None, [row["precision"], "eval" if row["mode"] == "eval" else "", row["variant"]]))
+    modes = ["eval" if row["mode"] == "eval" else "", "backward" if row["backward"] else ""]
+    conditions = " ".join(filter(None, [row["precision"], *modes, row["variant"]]))
     speedups = [
         f"{row['speedups'][name]:.2f}{times}" if name in row["speedups"] else "" for name in ("eager", "compile")
     ]

@@ -24,7 +24,7 @@ from agent.store.runs import Run, fastest, find_run
 from agent.store.suites import Suite, find_suite
 from evaluator import FusewrightError, Problem, UsageError
 
-_FIXED_IN_A_SUITE = {"precision", "mode", "protocol", "baselines", "overrides"}
+_FIXED_IN_A_SUITE = {"precision", "mode", "protocol", "backward", "baselines", "overrides"}
 
 
 def run(names: list[str], resume: str | None, given: dict[str, Any], as_json: bool) -> int:

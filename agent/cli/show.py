@@ -37,9 +37,10 @@ def _show_run(run: Run, as_json: bool) -> None:
 
 def _evidence(solution: Solution) -> str:
     record, verdict = solution.record, solution.record.verdict
+    conditions = [f"{key} {getattr(record.contest, key)}" for key in ("precision", "mode", "protocol")]
     facts = {
         "problem": f"{record.contest.problem}: {', '.join(record.inputs)}",
-        "conditions": ", ".join(f"{key} {getattr(record.contest, key)}" for key in ("precision", "mode", "protocol")),
+        "conditions": ", ".join([*conditions, "forward and backward"] if record.contest.backward else conditions),
         "verdict": describe(verdict),
         "floor": f"{record.floor_ms:.3g} ms",
         "author": "; ".join(filter(None, [record.origin.author, record.origin.approach, *record.origin.rewrites])),

@@ -39,7 +39,7 @@ to try next. The fastest verified kernel is stored. `check` compiles a file in s
 without recording it. These four can take minutes: if your calls have a time limit, pass `wait_seconds`, and call \
 `result` for as long as the status is `running`."""
 _POLL_SECONDS = 45  # many clients stop waiting at 60
-_FILTERS = ("device", "backend", "precision", "mode", "protocol", "overrides")
+_FILTERS = ("device", "backend", "precision", "mode", "protocol", "backward", "overrides")
 
 ProblemName = Annotated[str, Field(description="A name that `problems` lists, or the path of a problem file.")]
 BackendChoice = Annotated[
@@ -50,6 +50,7 @@ BackendChoice = Annotated[
     ),
 ]
 PrecisionChoice = Annotated[Precision | None, Field(description="The lowest precision allowed.")]
+Backward = Annotated[bool | None, Field(description="Judge a training step: forward, and every gradient.")]
 Overrides = Annotated[dict[str, Any] | None, Field(description='Constants to replace, as in {"batch_size": 8}.')]
 Source = Annotated[str | None, Field(description="Python that defines ModelNew, or a whole reply.")]
 File = Annotated[str | None, Field(description="Instead of source: the path of a file that holds it.")]
@@ -93,13 +94,14 @@ class _Tools:
         precision: PrecisionChoice = None,
         overrides: Overrides = None,
         tidy: Tidy = None,
+        backward: Backward = None,
         wait_seconds: Wait = None,
     ) -> Answer:
         """Get the task: the module, the device, the rules, feedback on earlier attempts, and what to try next.
 
         It runs the problem's file, without a sandbox.
         """
-        chosen = {"backend": backend, "precision": precision, "tidy": tidy}
+        chosen = {"backend": backend, "precision": precision, "backward": backward, "tidy": tidy}
 
         def render(_: Report) -> str:
             return manual.next_prompt(self._session(problem, overrides, chosen))
@@ -116,12 +118,13 @@ class _Tools:
         arch: Annotated[str | None, Field(description="Such as sm_80. Default: this machine's GPU, or sm_90.")] = None,
         precision: PrecisionChoice = None,
         overrides: Overrides = None,
+        backward: Backward = None,
         wait_seconds: Wait = None,
     ) -> Answer:
         """Compile a candidate without a GPU, and get its errors, registers, spills and shared memory."""
 
         def compile_it(report: Report) -> Answer:
-            sized, options, _ = self._load(problem, overrides, {"precision": precision})
+            sized, options, _ = self._load(problem, overrides, {"precision": precision, "backward": backward})
             candidate = candidate_in(reply)
             report("compiling")
             if isinstance(candidate, str):
@@ -144,12 +147,13 @@ class _Tools:
         file: File = None,
         precision: PrecisionChoice = None,
         overrides: Overrides = None,
+        backward: Backward = None,
         wait_seconds: Wait = None,
     ) -> Answer:
         """Judge a candidate without recording it, and get where its time goes, beside the baselines'."""
 
         def measure(report: Report) -> Answer:
-            session = self._session(problem, overrides, {"precision": precision})
+            session = self._session(problem, overrides, {"precision": precision, "backward": backward})
             return _profile(session, reply, file or "", report)
 
         with _tool_errors():
@@ -166,13 +170,14 @@ class _Tools:
         precision: PrecisionChoice = None,
         overrides: Overrides = None,
         tidy: Tidy = None,
+        backward: Backward = None,
         wait_seconds: Wait = None,
     ) -> Answer:
         """Build, check and time a candidate, and store it if it is the best. This can take minutes.
 
-        Give the same precision, overrides and tidy as to `prompt`. Only the status `verified` has times.
+        Give the same precision, overrides, backward and tidy as to `prompt`. Only the status `verified` has times.
         """
-        chosen = {"author": author, "precision": precision, "tidy": tidy}
+        chosen = {"author": author, "precision": precision, "backward": backward, "tidy": tidy}
 
         def judge(report: Report) -> Answer:
             def listen(_: Run, event: Event) -> None:

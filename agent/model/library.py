@@ -84,7 +84,12 @@ def solutions_for(graph: fx.GraphModule, workspace: Path | None) -> list[Solutio
     def may_serve(solution: Solution) -> bool:
         contest = solution.record.contest
         has_type = contest.precision == "native" or HALF_TYPES.get(contest.precision, torch.float32) in types
-        return contest.protocol == "strict" and (solution.record.machine.device != "cpu") in on_gpu and has_type
+        return (
+            contest.protocol == "strict"
+            and not contest.backward
+            and (solution.record.machine.device != "cpu") in on_gpu
+            and has_type
+        )
 
     return list(filter(may_serve, Solutions(workspace or bundled.SOLUTIONS.parent).all()))
 

@@ -7,7 +7,7 @@ from agent.llm.proposers.base import Usage
 from agent.store.files import slug
 from agent.store.outcomes import outcomes, overall_outcome
 from agent.store.records import Contest, Origin, Record
-from agent.store.variants import ContestId
+from agent.store.variants import ContestId, passes_of
 from evaluator import FusewrightError, Verdict
 from evaluator.source.axes import Axes, axes_of
 from evaluator.source.overrides import apply_overrides
@@ -102,7 +102,7 @@ class ContestResults:
     @property
     def contest_id(self) -> ContestId:
         contest = self.contest
-        conditions = contest.device, contest.precision, contest.mode, contest.protocol
+        conditions = contest.device, contest.precision, contest.mode, contest.protocol, passes_of(contest.backward)
         return contest.problem, *conditions, contest.problem_sha256
 
     @property

@@ -31,6 +31,7 @@ def describe(verdict: "Verdict") -> str:
         *([describe_sizes(verdict)] if verdict.sizes else []),
         *(f"the time of {baseline_name(name)} is that of launching it" for name in verdict.launch_bound),
         *_unfrozen(verdict),
+        *_training_memory(verdict),
         *(f"tuned: {name} = {value}" for name, value in verdict.tuned.items()),
         *(f"no {name} baseline: {why}" for name, why in verdict.left_out.items() if name in _BASELINE_NAMES),
     ]
@@ -78,6 +79,17 @@ def _unfrozen(verdict: "Verdict") -> list[str]:
     if verdict.timing and verdict.unfrozen_ms and verdict.unfrozen_ms > 1.25 * verdict.timing.high_ms:
         return [f"{verdict.unfrozen_ms:.4g} ms when the weights change before every call"]
     return []
+
+
+def _training_memory(verdict: "Verdict") -> list[str]:
+    timings = [("", verdict.timing), *((f" for {baseline_name(name)}", t) for name, t in verdict.baselines.items())]
+
+    def line(title: str, field: str) -> list[str]:
+        sizes = [f"{size / 2**20:,.1f} MiB{who}" for who, t in timings if (size := getattr(t, field)) is not None]
+        return [f"{title}: {', '.join(sizes)}"] if sizes else []
+
+    saved = line("saved for the backward pass", "saved_bytes")
+    return saved and saved + line("peak memory", "peak_memory_bytes")
 
 
 def baseline_name(name: str) -> str:

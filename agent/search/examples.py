@@ -33,6 +33,8 @@ class Example:
 def worked_example(session: Session) -> Example | None:
     """In the default language. The others get theirs here too, unless the tensor-core example shows them."""
     languages = offered(session)
+    if session.settings.backward:
+        return _example(_FOLDER / "backward", {each.title: f"{each.name}_kernel.py" for each in languages})
     shown = tensor_core_example(session)
     wanted = [each for each in languages if each is languages[0] or not (shown and each.title in shown.answers)]
     return _example(_FOLDER, {language.title: f"{language.name}_kernel.py" for language in wanted})
@@ -65,6 +67,7 @@ def similar_solution(session: Session) -> Solution | None:
     def suits(record: Record) -> bool:
         return (
             record.contest.problem != session.problem.name
+            and record.contest.backward == session.settings.backward
             and record.origin.author != FUSER
             and overall_outcome(record.verdict) == "win"
             and _has_half(record.inputs + record.outputs) == half

@@ -66,7 +66,8 @@ def to_port(session: Session) -> StoredAttempt | None:
 
     def suits(record: Record) -> bool:
         wins = overall_outcome(record.verdict) == "win" and record.verdict.backend != NO_KERNEL
-        return wins and record.origin.author != FUSER and record.contest.key != ours.key
+        elsewhere = record.contest.key != ours.key and record.contest.backward == ours.backward
+        return wins and record.origin.author != FUSER and elsewhere
 
     def nearness(record: Record) -> tuple[bool, bool, float]:
         same_architecture = record.machine.architecture == session.machine.architecture

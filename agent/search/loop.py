@@ -60,6 +60,9 @@ class Search:
 
     def _fuse(self) -> None:
         session, run = self._session, self._run
+        if session.settings.backward:
+            run.emit(Note(text="The fuser writes no backward pass. Give --model or --command, or `submit` a kernel."))
+            return
         run.emit(Activity(strand="fuser", text="tracing, fusing and tuning"))
         fused = fuser.fuse(session.evaluator, session.problem, session.settings, self._options.max_extra_memory)
         run.emit(Activity(strand="fuser"))

@@ -109,10 +109,8 @@ class Prompter:
     @cached_property
     def _stable(self) -> dict[str, Any]:
         session = self._session
-        recipes = [
-            (len(re.findall(note.pattern, session.problem.text)), note.text)
-            for note in notes_in("recipes", self._backends)
-        ]
+        notes = notes_in("recipes/backward" if session.settings.backward else "recipes", self._backends)
+        recipes = [note.text for note in notes if re.search(note.pattern, session.problem.text)]
         return {
             "problem": session.problem,
             "axes": axes_of(session.problem.source) if session.settings.protocol == "strict" else {},
@@ -124,7 +122,7 @@ class Prompter:
             "backends": self._backends,
             "example": examples.worked_example(session),
             "tensor_core_example": examples.tensor_core_example(session),
-            "recipes": [text for matches, text in recipes if matches][:_RECIPES_SHOWN],
+            "recipes": recipes[:_RECIPES_SHOWN],
             "lessons": self._lessons(),
             "similar": examples.similar_solution(session),
         }

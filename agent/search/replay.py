@@ -29,7 +29,7 @@ def replay(evaluator: Venue, solution: Solution, options: Options) -> Replay:
         return Replay(solution, skipped=f"it needs a GPU ({record.machine.name}), and none is in use")
     if not needs_gpu and options.device.startswith("cuda"):
         return Replay(solution, skipped=f"it is for a CPU, and --device is {options.device}")
-    conditions = record.contest.model_dump(include={"precision", "mode", "protocol"})
+    conditions = record.contest.model_dump(include={"precision", "mode", "protocol", "backward"})
     baselines = options.baselines if options.was_set("baselines") else tuple(record.verdict.baselines)
     changed = {"device": options.device if needs_gpu else "cpu", "baselines": baselines, "backend": None}
     options = options.model_copy(update=conditions | changed)

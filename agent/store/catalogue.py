@@ -13,7 +13,7 @@ from evaluator import FusewrightError, Problem, ProblemError, UsageError
 from evaluator.source.neighbours import without_helpers
 from evaluator.text import suggestion
 
-_MAY_BE_DECLARED = {"precision", "mode"}
+_MAY_BE_DECLARED = {"precision", "mode", "backward"}
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,8 @@ def declared_defaults(problem: Problem) -> dict[str, Any]:
                 declared = None
             if not isinstance(declared, dict) or declared.keys() - _MAY_BE_DECLARED:
                 raise ProblemError(
-                    f"In problem {problem.name}, JUDGED_WITH must be a literal dictionary with a precision, a mode or "
-                    'both, such as {"precision": "bf16", "mode": "eval"}.'
+                    f"In problem {problem.name}, JUDGED_WITH must be a literal dictionary with any of precision, mode "
+                    'and backward, such as {"precision": "bf16", "mode": "eval"}.'
                 )
             return declared
     return {}

@@ -13,7 +13,7 @@ from pydantic_core import from_json  # over twice as fast as the standard librar
 from agent.store import bundled
 from agent.store.layout import FORMAT_VERSION, RECORD, damaged, read_stored, solution_folders, too_new
 from agent.store.results import result_line
-from agent.store.variants import ContestId, variant_names, variant_order
+from agent.store.variants import ContestId, passes_of, variant_names, variant_order
 from evaluator import UsageError
 from evaluator.limits import SOURCE_BYTES
 from evaluator.text import decode, digest
@@ -56,7 +56,7 @@ class Leaderboard:
     def entries(self, name: str | None = None, **wanted: Any) -> list[Entry]:
         """Those of a problem or a folder of problems, or all, grouped by contest and fastest first.
 
-        `wanted` narrows them by device, backend, precision, mode, protocol or overrides.
+        `wanted` narrows them by device, backend, precision, mode, protocol, backward or overrides.
         """
         found = self._read(name)
         if name and not found and (not self.damaged or Path(name).exists()):
@@ -82,7 +82,8 @@ class Leaderboard:
     def one(self, name: str, **wanted: Any) -> Path:
         """The folder of a solution, given its path or its problem: the best in the contest last worked on.
 
-        The order in which the bundled solutions were recorded means nothing, so there the fewest overrides decide.
+        The order in which the bundled solutions were recorded means nothing, so there a forward contest with
+        the fewest overrides is taken.
         """
         for folder in (Path(name), Path(name).parent):
             if (folder / RECORD).is_file():
@@ -92,7 +93,7 @@ class Leaderboard:
         latest_first = sorted(entries, key=lambda entry: entry.line["date"], reverse=True)
         chosen = latest_first[0]
         if chosen.folder.is_relative_to(bundled.SOLUTIONS):
-            chosen = min(latest_first, key=lambda entry: len(entry.line["overrides"]))
+            chosen = min(latest_first, key=lambda entry: (entry.line["backward"], len(entry.line["overrides"])))
         return next(entry.folder for entry in entries if entry.contest == chosen.contest)
 
     def _read(self, problem: str | None) -> list[Entry]:
@@ -122,7 +123,8 @@ def read_entry(folder: Path | str) -> Entry:
         if line["status"] != "verified" or not line["time_ms"] > 0 or not all(isinstance(text, str) for text in texts):
             raise ValueError("a field has an impossible value")
         on_gpu = record["machine"]["device"] != "cpu"
-        return Entry((*texts[:5], str(contest["problem_sha256"])), on_gpu, record["source_sha256"], line)
+        contest_id = (*texts[:5], passes_of(line["backward"]), str(contest["problem_sha256"]))
+        return Entry(contest_id, on_gpu, record["source_sha256"], line)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise damaged(Path(folder), f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
 

@@ -23,10 +23,11 @@ class Contest(BaseModel):
     mode: Mode
     protocol: Protocol
     device: str
+    backward: bool = False
 
     @classmethod
     def of(cls, problem: Problem, settings: Settings, machine: Machine) -> "Contest":
-        conditions = settings.model_dump(include={"precision", "mode", "protocol"})
+        conditions = settings.model_dump(include={"precision", "mode", "protocol", "backward"})
         return cls(
             problem=problem.name,
             problem_sha256=problem.digest,
@@ -37,9 +38,8 @@ class Contest(BaseModel):
 
     @property
     def key(self) -> str:
-        return digest(
-            "\n".join([self.problem, self.problem_sha256, self.precision, self.mode, self.protocol, self.device])
-        )[:8]
+        parts = [self.problem, self.problem_sha256, self.precision, self.mode, self.protocol, self.device]
+        return digest("\n".join([*parts, "backward"] if self.backward else parts))[:8]
 
 
 class Origin(BaseModel):

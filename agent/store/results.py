@@ -18,6 +18,7 @@ def result_line(contest: Any, verdict: Any, path: Path | str, **more: Any) -> Li
     timing, share = verdict["timing"], verdict["own_kernel_share"]
     return {
         **{key: contest[key] for key in ("problem", "device", "precision", "mode", "protocol")},
+        "backward": bool(contest.get("backward")),
         "overrides": dict(contest["overrides"]),
         **{key: verdict[key] for key in ("status", "reason", "backend")},
         "time_ms": timing["median_ms"] if timing else None,
@@ -25,6 +26,7 @@ def result_line(contest: Any, verdict: Any, path: Path | str, **more: Any) -> Li
         "speedups": _speedups(verdict),
         "outcomes": _outcomes(verdict),
         "unfrozen_ms": verdict.get("unfrozen_ms"),
+        **{key: timing.get(key) if timing else None for key in ("peak_memory_bytes", "saved_bytes")},
         "sizes": [_size_line(size) for size in verdict.get("sizes", [])],
         "own_kernel_share": None if share is None else float(share),
         "labels": dict(verdict["labels"]),

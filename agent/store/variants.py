@@ -4,10 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-ContestId = tuple[str, ...]  # problem, device, precision, mode, protocol, and last the digest of the problem's text
+ContestId = tuple[str, ...]  # problem, device, precision, mode, protocol, passes, and last the text's digest
 Overrides = Mapping[str, Any]
 
 _RANGE = "AXES."  # the PREFIX of evaluator.source.axes, which takes too long to import for a listing
+
+
+def passes_of(backward: bool) -> str:
+    """Forward contests sort first."""
+    return "training" if backward else ""
 
 
 def variant_order(contest: ContestId, overrides: Overrides) -> tuple[Any, ...]:

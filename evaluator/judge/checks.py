@@ -1,15 +1,18 @@
 """Decides whether a candidate computes what the reference computes."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import torch
 
 from evaluator.errors import Failure, ProblemError
-from evaluator.judge import variants
+from evaluator.judge import gradients, variants
 from evaluator.judge.reference import Inputs
 from evaluator.judge.runner_handle import Call, RunnerHandle, Stage
 from evaluator.judge.second_look import SecondLook
+from evaluator.judge.training import check_training
 from evaluator.judge.trials import Trial, Trials, new_seed
 from evaluator.numerics.comparison import Spread, errors
 from evaluator.numerics.layout import tensors_of
@@ -35,16 +38,20 @@ class StrictChecks:
         # The first call always has the initial weights, so that a cache which never refreshes is found out.
         candidate.write(self._reference.initial)
         candidate.call(trials.inputs(trials.initial), new_seed())
-        results = []
+        results, noisy = [], {}
         glimpses: dict[bool, list[torch.Tensor]] = {False: [], True: []}
         for trial, expected in trials:
             results.append(self._run(candidate, trial, expected))
             if not trial.is_coarse:
-                glimpses[trial.changed_weights].append(torch.cat([_glimpse(result.truth) for result in expected]))
+                seen = expected[: self._reference.returned] if self._reference.step else expected
+                glimpses[trial.changed_weights].append(torch.cat([_glimpse(result.truth) for result in seen]))
             if trial == trials.own:
                 self._for_samples = list(map(_for_samples, expected))
                 self._check_output_survives(candidate, trial)
                 self._check_aliases(candidate, trial)
+                if self._reference.step:
+                    check_training(candidate, self._stage, trials, partial(self._compare, trial, expected))
+                    noisy = gradients.noise_label(self._reference, expected)
             del expected  # it may be large, and the next one is about to be worked out
             self._stage.device.give_way()
         if not results:
@@ -52,7 +59,7 @@ class StrictChecks:
             raise ProblemError(
                 f"Problem {self._reference.problem.name} is unverifiable: on every kind of input, {reasons}."
             )
-        self.labels = _dependence_on_input(list(glimpses.values())) | self._try_non_finite(candidate)
+        self.labels = _dependence_on_input(list(glimpses.values())) | self._try_non_finite(candidate) | noisy
         candidate.forget(self._reference.updated_buffers)  # extreme inputs may have left NaNs in them
         candidate.write(trials.changed)
         return results
@@ -82,15 +89,18 @@ class StrictChecks:
                 )
                 raise Failure("incorrect", f"{hint}\n{failure.reason}") from None
 
-    def _compare(self, trial: Trial, expected: list[Tolerance]) -> TrialResult:
+    def _compare(self, trial: Trial, expected: list[Tolerance], skipped: Collection[int] = ()) -> TrialResult:
         """Judge the results that are in shared memory."""
         passed = []
         for index, (got, wanted) in enumerate(zip(self._stage.results, expected, strict=True)):
+            if index in skipped:
+                continue
             found = wanted.errors(got)
             if not wanted.admits(found):
                 wanted, found = SecondLook(self._reference, self.trials, trial, index).reconsider(got, wanted)
             if not wanted.admits(found):
-                reason = f"{self._name(index)} is wrong on {trial.name}: {wanted.describe(got, found)} {trial.hint}"
+                name = self._reference.name_of(index)
+                reason = f"{name} is wrong on {trial.name}: {wanted.describe(got, found)} {trial.hint}"
                 raise Failure("incorrect", reason.strip())
             passed.append(_result(trial.name, found.overall, wanted))
         return max(passed, key=lambda result: result.error / (result.error_limit or 1))
@@ -132,7 +142,7 @@ class StrictChecks:
         if self._reference.returns_views:
             return
         candidate.call(self.trials.inputs(trial), trial.call_seed, keep=True)
-        first = [tensor.clone() for tensor in self._stage.results[: len(self._reference.outputs)]]
+        first = [tensor.clone() for tensor in self._stage.results[: self._reference.returned]]
         candidate.call(self.trials.inputs(Trial()), new_seed())
         candidate.tell("export_kept")
         candidate.tell("release_memory")
@@ -174,7 +184,8 @@ class StrictChecks:
         candidate.tell("release_memory")
         for index, (got, result) in enumerate(zip(self._stage.results, wanted, strict=True)):
             if result.is_floating_point() and (count := errors(got, result).non_finite):
-                where = f"{count:,} of {got.numel():,} values of {self._name(index).lower().rstrip(',')}"
+                name = reference.name_of(index).rstrip(",")
+                where = f"{count:,} of {got.numel():,} values of {name[0].lower()}{name[1:]}"
                 return {"nan_differs": f"it treats NaN or infinity in an input differently from PyTorch, in {where}"}
         return {}
 
@@ -201,14 +212,6 @@ class StrictChecks:
             if theirs < ours / 100 and ours > 10 * self.trials.floor * float(base[0].norm()):
                 stale.append(name)
         return stale
-
-    def _name(self, index: int) -> str:
-        extra = index - len(self._reference.outputs)
-        return (
-            f"Output {index}"
-            if extra < 0
-            else f"Input {self._reference.overwritten[extra]}, which the reference overwrites,"
-        )
 
 
 def verify_as_kernelbench(stage: Stage, candidate: RunnerHandle) -> list[TrialResult]:

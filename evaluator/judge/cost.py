@@ -16,6 +16,7 @@ from evaluator.facts import Cost, Estimate
 from evaluator.problem import Problem
 from evaluator.runner.loading import blame_problem, load_problem
 from evaluator.runner.messages import named_weights
+from evaluator.runner.step import apart_from, call_once, noting_saved
 from evaluator.settings import Settings
 
 _SUMMING = ("sum", "mean", "var", "std", "norm", "loss", "dot", "avg_pool", "mv")
@@ -53,7 +54,7 @@ class Meter(TorchDispatchMode):
         cost.longest_sum = max(cost.longest_sum, _sum_length(name, args, result))
         cost.has_half |= any(tensor.dtype in policy.HALF_TYPES.values() for tensor in _tensors(result))
         self._count_reads(func, args, result)
-        if name == "convolution":
+        if name in ("convolution", "convolution_backward"):
             cost.convolution_flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
         elif name == "_cudnn_rnn":  # cuDNN's TF32 setting covers it; each weight is used once a token
             cost.convolution_flops += 2 * math.prod(args[0].shape[:-1]) * sum(weight.numel() for weight in args[1])
@@ -107,6 +108,10 @@ def _sum_length(name: str, args: Any, result: Any) -> int:
         return _tensors(args)[-2].shape[-1]
     if name == "convolution":
         return args[1].numel() // result.shape[1]
+    if name == "convolution_backward":  # a weight's gradient sums over the batch and the pixels
+        return max(args[0].numel() // args[0].shape[1], args[2].numel() // args[1].shape[1])
+    if name.startswith("nll_loss") and name.endswith("backward"):
+        return 1
     # These two also return scalars that are no sums, which the rule at the end would take for very long ones.
     if name.startswith("_scaled_dot_product"):
         return max(args[1].shape[-2:])
@@ -129,8 +134,9 @@ def estimate(problem: Problem, settings: Settings) -> Estimate:
             arguments = with_lazy_inputs(list(module.get_init_inputs() or []), module, problem.source)
             model = policy.construct(module.Model, arguments, 0, settings)
             cost.weight_bytes = size_of(named_weights(model))
-            with Meter(cost):
-                cost.output_bytes = size_of(model(*inputs))
+            with Meter(cost), noting_saved() as saved:
+                cost.output_bytes = size_of(call_once(model, list(inputs), settings.backward))
+            cost.saved_values = sum(tensor.numel() for tensor in apart_from(saved, named_weights(model).values()))
     except ProblemError as error:
         return Estimate(cost=cost, error=str(error))
     return Estimate(cost=cost)

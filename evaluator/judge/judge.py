@@ -37,6 +37,7 @@ from evaluator.process.candidate import Candidate, CandidateWorker
 from evaluator.process.progress import report_progress
 from evaluator.process.spawner import Spawner
 from evaluator.runner.messages import WeightInfo
+from evaluator.runner.step import leaf_name
 from evaluator.settings import Settings
 from evaluator.verdict import KernelTime, Verdict
 
@@ -186,11 +187,13 @@ class Judge:
         return Description(
             init_arguments=[str(info(a)) if isinstance(a, torch.Tensor) else repr(a) for a in reference.init_arguments],
             inputs=[leaf if isinstance(leaf, TensorInfo) else repr(leaf) for leaf in tree_leaves(reference.example)],
-            outputs=reference.outputs,
+            outputs=reference.outputs[: reference.returned],
             weights={name: info(weight) for name, weight in reference.initial.items()},
             cost=reference.cost,
             memory_floor_ms=memory_floor,
             compute_floor_ms=compute_floor,
+            gradients=list(map(leaf_name, reference.step.leaves)) if reference.step else [],
+            updated_buffers=reference.step.buffers if reference.step else [],
         )
 
     @cached_property
@@ -278,7 +281,7 @@ class Judge:
             self._device.release_memory()
 
     def _unfrozen_time(self, candidate: RunnerHandle) -> float | None:
-        if not self._reference.initial:
+        if not self._reference.initial or self._reference.step:  # in training, every call is such a one
             return None
         return unfrozen_time(candidate, self._reference.draw(new_seed()), self._device)
 
@@ -305,7 +308,7 @@ class Judge:
         return labels | self._checks.labels
 
     def _stale_buffers(self, candidate: RunnerHandle) -> list[str]:
-        if not self._reference.updated_buffers:
+        if not self._reference.updated_buffers or self._reference.step:  # in training, they are results
             return []
         before = candidate.ask("weights", list[WeightInfo])
         candidate.call(self._checks.trials.inputs(Trial("own")), 0)

@@ -25,10 +25,10 @@ def shift_biases(reference: Reference, inputs: Inputs) -> Weights:
     biases = [name for name in initial if name in reference.parameters and name.endswith("bias")]
     if biases and reference.operators.normalises and not reference.operators.computes_in_half:
         with suppress(Exception):  # a reference that fails here gets no such trial
-            usual = reference.run(inputs, initial, 0)
+            usual = reference.run(inputs, initial, 0)[: reference.returned]
             for name in biases[:_MOST_PROBED]:
                 moved = {name: initial[name] + _BIAS_SHIFT}
-                results = zip(usual, reference.run(inputs, initial | moved, 0), strict=True)
+                results = zip(usual, reference.run(inputs, initial | moved, 0), strict=False)
                 if all(roughly_equal(before, after, _UNCHANGED) for before, after in results):
                     shifted |= moved
     return shifted

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
@@ -27,6 +27,7 @@ from evaluator.numerics.tensors import at_least_fp32, dense_info, flatten, info
 from evaluator.problem import Problem
 from evaluator.runner.loading import blame_problem, load_problem
 from evaluator.runner.messages import describe_weights, named_weights, tensor_attributes
+from evaluator.runner.step import ForwardPass, Step, Upstream, apart_from, noting_saved
 from evaluator.settings import Settings
 
 Inputs = list[Any]
@@ -38,7 +39,10 @@ SLICE_BYTES = 256 * MIB
 
 
 class Reference:
-    """A run's results are its outputs, followed by any inputs that the model overwrites. All are contiguous."""
+    """A run's results are its outputs, followed by any inputs that the model overwrites. All are contiguous.
+
+    In training, `outputs` has all of a `Step`'s results, of which the first `returned` are what forward() returns.
+    """
 
     def __init__(self, problem: Problem, settings: Settings, device: Device) -> None:
         self.problem, self.settings = problem, settings
@@ -93,6 +97,7 @@ class Reference:
             float64 = Float64(self._drawn_as, self._working_eps if arithmetic == "float64" else math.inf)
         if self.overwritten:
             inputs = each(torch.clone, inputs)
+        call = self._prepare(state, inputs, seed)
         with ExitStack() as stack:
             if arithmetic != "native":
                 stack.enter_context(policy.allowing_tf32(False))
@@ -101,7 +106,7 @@ class Reference:
             if arithmetic.startswith("tf32"):
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # shows attention's products
                 stack.enter_context(Tf32(self.settings, rounding=arithmetic == "tf32 rounded"))
-            outputs, _ = flatten(self._call(state, inputs, seed))
+            outputs = call()
         if float64 and float64.has_rounded:
             self.has_explicit_casts = True
         overwritten = [tensors_of(inputs)[index] for index in self.overwritten]
@@ -119,6 +124,14 @@ class Reference:
     @property
     def sliced(self) -> bool:
         return self._rows is not None
+
+    def is_gradient(self, index: int) -> bool:
+        return self.step is not None and index in self.step.gradients
+
+    def name_of(self, index: int) -> str:
+        """A result's, to start a sentence with."""
+        names = [f"Output {number}" for number in range(self.returned)] + (self.step.names if self.step else [])
+        return [*names, *(f"Input {number}, which the reference overwrites," for number in self.overwritten)][index]
 
     def results_with_open_ties(self, weights: Weights) -> set[int]:
         """The results that depend on the order of equal values where PyTorch promises none, as `topk`'s indices do."""
@@ -140,9 +153,30 @@ class Reference:
             name: value if name in self.parameters else value.clone() for name, value in (attributes | weights).items()
         }
 
-    def _call(self, state: Weights, inputs: Inputs, seed: int) -> Any:
+    def _call(self, state: Weights, inputs: Sequence[Any], seed: int) -> Any:
         policy.seed_everything(seed)
         return functional_call(self.model, state, tuple(inputs))
+
+    def _prepare(self, state: Weights, inputs: Inputs, seed: int) -> Callable[[], list[torch.Tensor]]:
+        """A call that gives its results. Upstream gradients are drawn now, to be the same in every arithmetic."""
+        if not (step := self.step):
+            return lambda: flatten(self._call(state, inputs, seed))[0]
+        inputs, layout = Upstream.split_off(inputs)
+        upstream, parameters = step.upstream(seed, layout, self.settings.device), self._track(state)
+
+        def take_step() -> list[torch.Tensor]:
+            done = ForwardPass(lambda *x: flatten(self._call(state, x, seed))[0], inputs, parameters, step.leaves)
+            gradients = done.gradients(upstream)
+            results = [*done.outputs, *(gradients[leaf] for leaf in step.leaves), *(state[b] for b in step.buffers)]
+            return [result.detach().to_dense() for result in results]
+
+        return take_step
+
+    def _track(self, state: Weights) -> Weights:
+        """Makes leaves of the parameters that the problem trains, in `state`, and returns them."""
+        trained = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+        state |= {name: state[name].detach().requires_grad_() for name in trained}
+        return {name: state[name] for name in trained}
 
     def _observe(self) -> None:
         """Learn what a call does: its cost, its outputs, what it overwrites, and whether it repeats itself."""
@@ -156,18 +190,40 @@ class Reference:
         if not outputs:
             raise ProblemError(f"Problem {self.problem.name} is unverifiable: forward() returns no tensor.")
         self.outputs = [dense_info(tensor) for tensor in outputs]
-        self.cost.output_bytes = size_of(outputs)
+        self.returned, self.cost.output_bytes = len(outputs), size_of(outputs)
         self.overwritten = [index for index, tensor in enumerate(given) if tensor._version != versions[index]]
         buffers = self.initial.keys() - self.parameters
         self.updated_buffers = {name for name in buffers if not torch.equal(state[name], self.initial[name])}
         self.returns_views = bool(aliases(outputs, [], inputs, state))
         first = [tensor.clone() for tensor in outputs] if self.returns_views else outputs
         del inputs, given, output
+        self.step = self._observe_step() if self.settings.backward else None
         inputs, self.operators = self.draw(0), Operators()
+        call = self._prepare(state, inputs, 0)
         with Meter(self.cost), self.operators:
-            second, _ = flatten(self._call(state, inputs, 0))
+            second = call()[: self.returned]
         self.repeats = all(map(roughly_equal, first, second))
         self.aliases = aliases(second, outputs, inputs, state)
+
+    def _observe_step(self) -> Step:
+        """Learn which gradients there are, and add them and the updated buffers to the outputs."""
+        state = self._state(self.initial)
+        parameters = self._track(state)
+        with noting_saved() as saved:
+            done = ForwardPass.of_all(lambda *x: flatten(self._call(state, x, 0))[0], self.draw(0), parameters)
+        self.cost.saved_values = sum(tensor.numel() for tensor in apart_from(saved, state.values()))
+        upstream = done.ones()
+        leaves = sorted(done.gradients(upstream), key=lambda leaf: isinstance(leaf, str))
+        if not leaves:
+            raise ProblemError(
+                f"Problem {self.problem.name} has no backward pass: no gradient flows from an output to a float input "
+                "or a parameter. Leave out --backward."
+            )
+        step = Step(self.outputs, list(upstream), leaves, sorted(self.updated_buffers))
+        more = [*(done.leaves[leaf] for leaf in leaves), *(self.initial[name] for name in step.buffers)]
+        self.outputs = self.outputs + [dense_info(tensor) for tensor in more]
+        self.cost.output_bytes += size_of(more)
+        return step
 
     def _observe_inputs(self, inputs: Inputs) -> None:
         given = tensors_of(inputs)
@@ -188,7 +244,7 @@ class Reference:
         """Rows are independent if two of them give the same result alone as among four, the others changed."""
         self._batch = next((given.shape[0] for given in self.inputs if given.shape), 0)
         slices = self.cost.peak_bytes // max(SLICE_BYTES, 2 * self.cost.weight_bytes)
-        if slices < 2 or self._batch < 4 or self._has_views:
+        if slices < 2 or self._batch < 4 or self._has_views or self.step:  # a weight's gradient needs every row
             return None
         if any(output.shape[:1] != [self._batch] for output in self.outputs):
             return None

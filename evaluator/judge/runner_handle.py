@@ -52,7 +52,7 @@ class Stage:
         self._end = output_slots[-1].next_offset
         size = max(at_least, self.bytes_needed(reference))
         self.arena = arena or SharedMemory(device, device.share_memory(size), size)
-        self.contract = Contract(reference.structure, reference.outputs, output_slots, self.arena.size)
+        self.contract = Contract(reference.structure, reference.outputs, output_slots, self.arena.size, reference.step)
         self._place_inputs(reference.input_slots)
         self._outputs = [self.arena.view(slot) for slot in output_slots]
 
@@ -105,6 +105,8 @@ class RunnerHandle:
         self.weights = self.ask("attach", list[WeightInfo], descriptor=stage.arena.descriptor, **arguments)
         strict = stage.reference.settings.protocol == "strict"
         self.pairs = pair(stage.reference.weight_infos, self.weights) if strict else {}
+        if stage.reference.step:
+            self.tell("start_training", pairs=self.pairs)
 
     def ask(self, method: str, answer_type: type[T], **arguments: Any) -> T:
         with self._running():
@@ -149,6 +151,9 @@ class RunnerHandle:
 
     def launch_time(self, inputs: Inputs, **options: Any) -> float:
         return self.ask("launch_time", FiniteFloat, inputs=self._stage.fill(inputs), **options)
+
+    def saved_bytes(self, inputs: Inputs, **options: Any) -> int:
+        return self.ask("saved_bytes", int, inputs=self._stage.fill(inputs), **options)
 
     @contextmanager
     def _running(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ _DIRECTIONS = 3
 
 
 class SecondLook:
-    """At one result of one trial. It costs twenty calls of the reference at most, and only after a miss."""
+    """At one result of one trial. It costs twenty-five calls of the reference at most, and only after a miss."""
 
     def __init__(self, reference: Reference, trials: Trials, trial: Trial, index: int) -> None:
         self._reference, self._trials, self._trial, self._index = reference, trials, trial, index
@@ -30,6 +30,8 @@ class SecondLook:
         """The tolerance with what is excused, and the errors that remain."""
         if self._trial.is_extreme:
             wanted = self._allow_rounded_matrices(wanted)
+        if self._reference.is_gradient(self._index) and self._trial.kind != "tied":
+            wanted = self._allow_tipped_kinks(wanted)
         found = wanted.errors(got)
         if wanted.admits(found):
             return wanted, found
@@ -61,8 +63,18 @@ class SecondLook:
             for sign in (1, -1):
                 moved = jitter_matrices(weights, reference.parameters, sign * step, trials.generator(seed))
                 yardstick |= wanted.errors(reference.run(inputs, moved, trial.call_seed)[self._index])
-        wider = Tolerance.of(wanted.truth, wanted.ignored, wanted.scale, yardstick, 0)
-        return replace(wanted, limit=wanted.limit | wider.limit, local_limit=wanted.local_limit | wider.local_limit)
+        return _widened(wanted, yardstick)
+
+    def _allow_tipped_kinks(self, wanted: Tolerance) -> Tolerance:
+        """A ReLU's slope jumps where its input rounds to the other side of 0, and a weight's gradient sums that up."""
+        trials, trial, reference = self._trials, self._trial, self._reference
+        inputs, yardstick = trials.inputs(trial), Yardstick()
+        step = max(trials.floor / 8, reference.operators.eps / 4)
+        for seed in range(_DIRECTIONS):
+            for sign in (1, -1):
+                moved = trials.jitter(inputs, sign * step, seed)
+                yardstick |= wanted.errors(reference.run(moved, trials.weights(trial), trial.call_seed)[self._index])
+        return _widened(wanted, yardstick)
 
     def _nudge_inputs(self, step: float, limit: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Which values jump, as at a tie or a threshold, and how far each moves. Steps both ways cancel a slope."""
@@ -85,3 +97,8 @@ class SecondLook:
                 movement.clamp_(min=distance(moved, middle).float().nan_to_num_(0, 0))
             jumps |= further_than(up.div_(2).add_(down, alpha=0.5), middle, limit / 2)
         return jumps, movement
+
+
+def _widened(wanted: Tolerance, yardstick: Yardstick) -> Tolerance:
+    wider = Tolerance.of(wanted.truth, wanted.ignored, wanted.scale, yardstick, 0)
+    return replace(wanted, limit=wanted.limit | wider.limit, local_limit=wanted.local_limit | wider.local_limit)

@@ -92,7 +92,8 @@ class Stopwatch:
         timing = with_launching(calls, partial(runner.launch_time, inputs, **options), patience)
         lead_ins = _lead_ins(timing.launch_ms, self._stage.device)
         device_ms = _timing(calls).median_ms if lead_ins == 1 else _queued_time(runner, inputs, lead_ins, **options)
-        return timing.model_copy(update={"device_ms": device_ms})
+        saved = runner.saved_bytes(inputs, **options) if self._stage.reference.step else None
+        return timing.model_copy(update={"device_ms": device_ms, "saved_bytes": saved})
 
     def _rounds(
         self, candidate: RunnerHandle, seconds_left: Callable[[], float], most: int

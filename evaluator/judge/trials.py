@@ -23,7 +23,7 @@ from functools import cached_property
 import torch
 
 from evaluator.errors import ProblemError
-from evaluator.judge import probes, variants, weights
+from evaluator.judge import gradients, probes, variants, weights
 from evaluator.judge.cost import size_of
 from evaluator.judge.measuring import Draw, Measured, NoEvidence, local_scale, measure
 from evaluator.judge.reference import Arithmetic, Inputs, Reference, Weights
@@ -32,6 +32,7 @@ from evaluator.numerics.layout import map_keeping_layout, tensors_of
 from evaluator.numerics.tensors import info
 from evaluator.numerics.tolerance import MOST_OFF, Scale, Tolerance, floor_of
 from evaluator.runner.loading import blame_problem
+from evaluator.runner.step import Upstream
 
 COARSE_FLOOR = 2.0**-6
 _MORE_UNKNOWN, _MOST_UNKNOWN = 1 / 3, 0.9  # shares of a result that are not finite: above its usual share, and in all
@@ -52,6 +53,7 @@ class Trial:
     positive: bool = False  # for a reference that cannot take negative values
     separate: bool = False  # inputs that share memory get a storage each
     extreme_weights: str = ""  # a key of `probes.WEIGHT_HINTS`
+    upstream: Upstream = Upstream.DENSE
     declared: bool = False  # the kind is one of the problem's `get_input_variants()`
     seed: int = field(default_factory=new_seed)
     call_seed: int = field(default_factory=new_seed)  # the only one that a candidate sees
@@ -64,13 +66,15 @@ class Trial:
             "other mode": self.other_mode,
             "separate storage": self.separate,
             self.extreme_weights: bool(self.extreme_weights),
+            f"{self.upstream.value} upstream gradients": self.upstream is not Upstream.DENSE,
         }
         inputs = f"{kind} positive inputs" if self.positive else f"{kind} inputs"
         return ", ".join([inputs, *(remark for remark, applies in remarks.items() if applies)])
 
     @property
     def is_coarse(self) -> bool:
-        return bool(self.extreme_weights) or (not self.declared and self.kind in variants.COARSE)
+        unusual = bool(self.extreme_weights) or self.upstream is not Upstream.DENSE
+        return unusual or (not self.declared and self.kind in variants.COARSE)
 
     @property
     def is_extreme(self) -> bool:
@@ -82,6 +86,8 @@ class Trial:
         """What these inputs are like and what usually fails on them, for whoever mends the kernel."""
         if self.extreme_weights:
             return probes.WEIGHT_HINTS[self.extreme_weights]
+        if self.upstream is not Upstream.DENSE:
+            return gradients.LAYOUT_HINT
         return variants.COARSE[self.kind] if self.is_coarse else ""
 
     def reseeded(self) -> "Trial":
@@ -145,6 +151,10 @@ class Trials:
         return usual | self._extreme_weights[trial.extreme_weights] if trial.extreme_weights else usual
 
     def inputs(self, trial: Trial) -> Inputs:
+        inputs = self._arguments(trial)
+        return inputs if trial.upstream is Upstream.DENSE else [*inputs, trial.upstream]
+
+    def _arguments(self, trial: Trial) -> Inputs:
         inputs = self._reference.draw(trial.seed, trial.kind if trial.declared else None)
         if [str(info(t)) for t in tensors_of(inputs)] != [str(wanted) for wanted in self._reference.inputs]:
             raise ProblemError(
@@ -191,6 +201,8 @@ class Trials:
         first = replace(precise[0].reseeded(), changed_weights=False)
         trials = [self.initial, replace(first, separate=reference.inputs_share_storage and not declared), self.own]
         trials += precise
+        if reference.step:
+            trials += [Trial(upstream=layout) for layout in (Upstream.STRIDED, Upstream.EXPANDED)]
         if self._same_in_both_modes():
             trials.append(Trial(other_mode=True))
         if not declared:
@@ -281,7 +293,8 @@ class Trials:
             raise NoEvidence(f"the reference fails: {type(error).__name__}: {str(error)[:200]}") from None
         if trial.kind == "own" and not trial.extreme_weights:
             self._own.setdefault(trial.changed_weights, [(each.scale, _unknown_share(each)) for each in measured])
-        return [self._tolerance(trial, index, result) for index, result in enumerate(measured)]
+        expected = [self._tolerance(trial, index, result) for index, result in enumerate(measured)]
+        return gradients.allow_cancellation(self._reference, measured, expected, self.floor)
 
     def _measure(self, trial: Trial) -> list[Measured]:
         """The trial's truth, with the worst yardstick and the largest scale over a few seeds."""
@@ -311,7 +324,8 @@ class Trials:
         # A masked score can make a loss infinite, and a kernel that makes it NaN is still wrong.
         if _unknown_share(result) > most_unknown and (trial.declared or trial.kind != "masked"):
             raise NoEvidence("the reference is mostly not finite")
-        if result.yardstick.overall.rms > MOST_OFF * result.scale.overall.rms:
+        is_gradient = self._reference.is_gradient(index)  # it may cancel to nothing, and the others still count
+        if result.yardstick.overall.rms > MOST_OFF * result.scale.overall.rms and not is_gradient:
             raise NoEvidence("the reference is itself more than 10% off")
         floor = max(self.floor, COARSE_FLOOR) if trial.is_coarse else self.floor
         wanted = Tolerance.of(result.truth, result.ignored, result.scale, result.yardstick | result.flips, floor)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from evaluator.settings import Settings
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_CONVOLUTION_OPERANDS: dict[str, tuple[int, ...]] = {"convolution": (0, 1), "convolution_backward": (0, 1, 2)}
 _PRODUCT_OPERANDS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
 _DROPPED_BITS = 13  # fp32 has 23 bits of mantissa and TF32 has 10
 
@@ -64,7 +65,7 @@ class Tf32(TorchDispatchMode):
     def __init__(self, settings: Settings, rounding: bool) -> None:
         super().__init__()
         self._half_step = (1 << _DROPPED_BITS - 1) if rounding else 0
-        self._operands = {"convolution": (0, 1)} | (_PRODUCT_OPERANDS if settings.tf32_products else {})
+        self._operands = _CONVOLUTION_OPERANDS | (_PRODUCT_OPERANDS if settings.tf32_products else {})
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = self._operands.get(func.overloadpacket.__name__, ())

@@ -16,6 +16,7 @@ from evaluator.facts import TensorInfo
 from evaluator.runner import diagnosis
 from evaluator.runner.absent_gpu import AbsentGpu, MetaAs
 from evaluator.runner.loading import run_module
+from evaluator.runner.step import call_once
 from evaluator.settings import Settings
 from evaluator.verdict import CompileReport, KernelResources
 
@@ -58,7 +59,7 @@ def _call(source: str, script: str, settings: Settings, device: str, build: Path
         if not callable(getattr(module, "ModelNew", None)):
             raise NameError("The source does not define `ModelNew`.")
         model = policy.construct(module.ModelNew, arguments, 0, settings.on("meta"))
-        model(*tree_map_only(TensorInfo, made_up, inputs))
+        call_once(model, tree_map_only(TensorInfo, made_up, inputs), settings.backward)
 
 
 def _assemble(ptx: str, architecture: Architecture, build: Path) -> str:

@@ -8,6 +8,7 @@ from torch import nn
 
 from evaluator.device.shared_memory import Slot
 from evaluator.facts import TensorInfo
+from evaluator.runner.step import Step
 
 _FINGERPRINT = 16
 
@@ -17,9 +18,10 @@ class Contract:
     """What a call must return, and where to leave it."""
 
     structure: str
-    outputs: list[TensorInfo]
+    outputs: list[TensorInfo]  # in a training step, all its results
     output_slots: list[Slot]
     arena_bytes: int
+    step: Step | None = None
 
 
 class WeightInfo(BaseModel):

@@ -51,7 +51,7 @@ def _on_cpu(forward: Callable[[], object], build: Path | None) -> Counter[tuple[
     times: Counter[tuple[str, bool]] = Counter()
     for event in profiler.events():
         custom_operator = "::" in event.name and not event.name.startswith(
-            ("aten::", "mkldnn::", "mkl::", "inductor::")
+            ("aten::", "mkldnn::", "mkl::", "inductor::", "autograd::", "torch::autograd::")
         )
         times[event.name.removeprefix(_OWN), event.name.startswith(_OWN) or custom_operator] += (
             event.self_cpu_time_total

@@ -3,7 +3,7 @@
 import base64
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from evaluator.runner.compile_watch import CompileWatch
 from evaluator.runner.loading import load_problem, names_of, run_module
 from evaluator.runner.messages import Contract, WeightInfo, describe_weights, named_weights
 from evaluator.runner.resources import with_resources
+from evaluator.runner.step import Forward, Leaf, call_once
+from evaluator.runner.training import Trainer
 from evaluator.settings import Baseline, Settings
 from evaluator.source.static import languages_of
 from evaluator.verdict import KernelTime
@@ -47,6 +49,7 @@ class Runner:
         self._settings = settings
         self._variants: dict[str, Callable[..., Any]] = {}
         self._kept: list[torch.Tensor] = []
+        self._trainer: Trainer | None = None
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -66,6 +69,13 @@ class Runner:
         """Say what the next calls must return. It changes with the size of the inputs."""
         self._contract = contract
         self._places = [self._arena.view(slot) for slot in contract.output_slots]
+        if self._trainer:
+            self._trainer.contract = contract
+
+    def start_training(self, pairs: dict[str, str]) -> None:
+        """From now on a call is a training step. `pairs` has the model's own names for the reference's weights."""
+        with self._blamed():
+            self._trainer = Trainer(self._model, self._contract, pairs, self._settings.device)
 
     def weights(self) -> list[WeightInfo]:
         return describe_weights(self._model)
@@ -74,6 +84,8 @@ class Runner:
         with self._blamed():
             weight = named_weights(self._model)[name]
             weight.copy_(self._arena.view(slot).reshape(weight.shape))
+            if self._trainer:
+                self._trainer.note_written(name)
             self._device.synchronize()
 
     def set_training(self, training: bool) -> None:
@@ -88,11 +100,12 @@ class Runner:
         keep: bool = False,
         unfrozen: bool = False,
         lead_ins: int = 1,
+        frozen: Collection[Leaf] = (),
     ) -> dict[str, Any]:
         """One timed call, whose outputs are left in the arena."""
-        forward = self._prepare(inputs, seed, variant, unfrozen)
         kept = self._device.memory_in_use() - self._weight_bytes  # caches and workspaces count too
         with self._blamed():
+            forward = self._prepare(inputs, seed, variant, unfrozen, frozen)
             for _ in range(lead_ins):
                 self._device.lead_in()
             outputs, milliseconds, memory = self._device.measure(forward)
@@ -104,6 +117,13 @@ class Runner:
     def launch_time(self, inputs: list[Any], variant: str = "", unfrozen: bool = False) -> float:
         with self._blamed():
             return self._device.launch_time(self._prepare(inputs, 0, variant, unfrozen))
+
+    def saved_bytes(self, inputs: list[Any], variant: str = "") -> int:
+        assert self._trainer
+        with self._blamed():
+            saved = self._trainer.saved_bytes(self._forward(variant), self._arguments(inputs))
+            self._device.synchronize()
+            return saved
 
     def start_profiler(self) -> None:
         """Its first use takes seconds and next to nothing of the GPU. It slows launches, so it comes after timing."""
@@ -121,28 +141,42 @@ class Runner:
             self._device.release_memory()
 
     def _prepare(
-        self, inputs: list[Any], seed: int, variant: str = "", unfrozen: bool = False
+        self, inputs: list[Any], seed: int, variant: str = "", unfrozen: bool = False, frozen: Collection[Leaf] = ()
     ) -> Callable[[], list[torch.Tensor]]:
-        """With `unfrozen`, every weight seems to have changed before each call."""
-        arguments = tree_map_only(Slot, self._arena.view, inputs)
-        model = self._variants.get(variant, self._model)
+        """With `unfrozen`, every weight seems to have changed before each call. `frozen` leaves get no gradient."""
+        arguments, forward = self._arguments(inputs), self._forward(variant)
         policy.seed_everything(seed)
+        if self._trainer:
+            step = self._trainer.prepare(forward, arguments, seed, frozen)
+            return lambda: self._conform_step(step())
         if not unfrozen:
-            return lambda: self._conform(model(*arguments))
+            return lambda: forward(*arguments)
         weights = [weight for weight in named_weights(self._model).values() if not weight.is_inference()]
 
         def after_change() -> list[torch.Tensor]:
             torch.autograd.graph.increment_version(weights)
-            return self._conform(model(*arguments))
+            return forward(*arguments)
 
         return after_change
+
+    def _arguments(self, inputs: list[Any]) -> list[Any]:
+        return tree_map_only(Slot, self._arena.view, inputs)
+
+    def _forward(self, variant: str = "") -> Forward:
+        model = self._variants.get(variant, self._model)
+        return lambda *arguments: self._conform(model(*arguments))
 
     def _conform(self, output: Any) -> list[torch.Tensor]:
         tensors, structure = flatten(output)
         if structure != self._contract.structure:
             raise Failure("incorrect", f"The output is {structure}, but the reference's is {self._contract.structure}.")
-        pairs = zip(tensors, self._contract.outputs, strict=True)
+        pairs = zip(tensors, self._contract.outputs[: len(tensors)], strict=True)
         return [self._conform_tensor(f"Output {index}", *pair) for index, pair in enumerate(pairs)]
+
+    def _conform_step(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+        assert self._contract.step
+        names, first = self._contract.step.names, len(self._contract.step.outputs)
+        return results[:first] + list(map(self._conform_tensor, names, results[first:], self._contract.outputs[first:]))
 
     def _conform_tensor(self, name: str, tensor: torch.Tensor, wanted: TensorInfo) -> torch.Tensor:
         if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
@@ -201,6 +235,7 @@ class CandidateRunner(Runner):
             hook.install(headers)
         self._build = build
         self._source = ""
+        self._aside: list[Any] = []
         self._flags = policy.global_flags()
         self._watch = CompileWatch(report_compiling)
 
@@ -241,7 +276,7 @@ class CandidateRunner(Runner):
             device = open_device(self._settings.device)
             model = policy.construct(self._factory, arguments, 0, self._settings)
             for inputs in examples:
-                model(*tree_map_only(TensorInfo, made_up, inputs))
+                call_once(model, tree_map_only(TensorInfo, made_up, inputs), self._settings.backward)
             device.synchronize()
 
     def changed_flags(self) -> dict[str, str]:
@@ -261,13 +296,30 @@ class CandidateRunner(Runner):
 
     def aliases(self, inputs: list[Any], seed: int) -> list[tuple[int, str]]:
         """Of the outputs as the model returns them, since converting their layout would copy them."""
-        given = tree_map_only(Slot, self._arena.view, inputs)
+        given = self._arguments(inputs)
         policy.seed_everything(seed)
         with self._blamed():
             earlier, later = (flatten(self._model(*given))[0] for _ in range(2))
             found = layout.aliases(later, earlier, given, named_weights(self._model))
             self._device.synchronize()
             return found
+
+    def set_aside(self, inputs: list[Any]) -> None:
+        """Copy inputs out of the arena, as the other ones for `accumulate`."""
+        self._aside = layout.map_keeping_layout(torch.clone, self._arguments(inputs))
+        self._device.synchronize()
+
+    def accumulate(self, inputs: list[Any], seed: int, other_first: bool) -> None:
+        assert self._trainer
+        other, self._aside = self._aside, []
+        with self._blamed():
+            results = self._trainer.accumulate(self._forward(), self._arguments(inputs), seed, other, other_first)
+            self._export(self._conform_step(results))
+
+    def overwrites_upstream(self, inputs: list[Any]) -> bool:
+        assert self._trainer
+        with self._blamed():
+            return self._trainer.overwrites_upstream(self._forward(), self._arguments(inputs))
 
     def check_bounds(self, inputs: list[Any], seed: int) -> None:
         guards.check_bounds(self._prepare(inputs, seed), self._device)

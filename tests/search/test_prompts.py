@@ -134,3 +134,19 @@ def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypa
     manual.submit(session, [TASK.candidate()], lambda *_: None)
     monkeypatch.setattr(session, "counters", lambda _: tools.counters(log))  # the tool itself needs a GPU
     assert "- `scale<1, 2>`: DRAM 82\n  It is bound by DRAM" in manual.next_prompt(session)
+
+
+@pytest.mark.parametrize("backend", ["cpp", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_backward_example_is_verified(evaluator, backend):
+    folder, settings = EXAMPLES / "backward", GPU if backend != "cpp" and torch.cuda.is_available() else CPU
+    problem = Problem.of_text((folder / "problem.py").read_text().replace("64, 1000", "18, 100").replace("1000", "100"))
+    source = (folder / f"{backend}_kernel.py").read_text()
+    verdict = evaluator.evaluate(problem, source, settings.model_copy(update={"backward": True}))
+    assert verdict.verified and verdict.backend == backend, verdict.reason
+
+
+def test_a_training_prompt_has_its_own_rules_example_and_recipes(evaluator, tmp_path):
+    prompt = manual.next_prompt(session_in(evaluator, tmp_path, backward=True))
+    for part in ("ctx.needs_input_grad", "class RmsNorm(", "needs two sums", "Gradients: input 0, `norm.weight`"):
+        assert part in prompt
+    assert "There is no dropout." in prompt and "no gradients" not in prompt
