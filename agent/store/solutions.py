@@ -9,10 +9,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from agent.store import bundled
 from agent.store.files import slug, temporary_beside, write_text, writing
 from agent.store.layout import FORMAT_VERSION, RECORD, damaged, folders_in, read_stored, solution_folders, too_new
 from agent.store.locks import locked
 from agent.store.records import Contest, Record
+from agent.store.sharing import share_sources
 from evaluator import Problem, UsageError
 from evaluator.limits import SOURCE_BYTES
 from evaluator.text import digest, read_text
@@ -106,6 +108,9 @@ class Solutions:
             if draft.exists():
                 draft.rename(folder)
         self.remove([old for old in replacing if old.folder != folder])
+        if self.root.resolve() == bundled.SOLUTIONS:
+            with locked(self.root / ".lock"):
+                share_sources(self.root)
         return Solution(folder, record)
 
     def remove(self, solutions: list[Solution]) -> None:
