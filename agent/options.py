@@ -52,6 +52,7 @@ class Options(Settings):
     reasoning_effort: str | None = None
     reply_tokens: int | None = Field(None, gt=0)
     prompt_tokens: int = Field(24_000, gt=0)
+    tool_calls: int = Field(4, ge=0)
     reply_timeout: float = Field(1200, gt=0)
     retries: int = Field(4, ge=0)
     input_price: float | None = Field(None, ge=0)

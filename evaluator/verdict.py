@@ -47,6 +47,7 @@ class KernelTime(BaseModel):
     own: bool
     registers: int | None = None
     stack_bytes: int | None = None  # spilled registers, and arrays that are indexed at run time
+    shared_bytes: int | None = None  # of shared memory for a block, as it was launched
 
 
 class SizeResult(BaseModel):
@@ -93,6 +94,7 @@ class CompileReport(BaseModel):
     stopped: str = ""  # where the call needed a real device, so that later kernels were not compiled
     kernels: list[KernelResources] = []
     warnings: list[str] = []
+    loops: list[str] = []  # of a CPU's kernel, what the vectoriser made of each
 
 
 class Verdict(BaseModel):

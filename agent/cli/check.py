@@ -7,21 +7,16 @@ from agent.cli.arguments import read_reply
 from agent.options import load_options
 from agent.report.console import say, say_json
 from agent.report.formatting import describe_compilation
+from agent.search import tools
 from agent.search.session import candidate_in
 from agent.store import catalogue
-from evaluator import Evaluator
-from evaluator.verdict import CompileReport
 
 
 def check(name: str, file: Path, architecture: str | None, given: dict[str, Any], as_json: bool) -> int:
     listed = catalogue.load(name, load_options(given).workspace)
     options = load_options(listed.defaults | given)
     problem, candidate = listed.problem.with_overrides(options.overrides), candidate_in(read_reply(file))
-    if isinstance(candidate, str):
-        with Evaluator([options.workspace]) as evaluator:
-            reports = evaluator.check(problem, candidate, options.settings, architecture)
-    else:
-        reports = [CompileReport(error=candidate.reason)]
+    reports = tools.check(problem, candidate, options, architecture)
     for report in reports:
         if as_json:
             say_json({"problem": problem.name, "path": str(file), **report.model_dump(mode="json")})

@@ -44,7 +44,7 @@ AUTHOR: Flags = {"author": ("NAME", "Who wrote the candidates, for the record.")
 TIDY: Flags = {"tidy": (None, "Have the best kernel cleaned up and commented. It is stored if it is no slower.")}
 PROMPTING: Flags = {
     "prompt_tokens": ("N", "Leave parts of the prompt out to stay within this. Default: 24000."),
-    "counters": (None, "Put Nsight Compute's counters in prompts, where it is installed."),
+    "counters": (None, "Put Nsight Compute's counters in prompts, or on a CPU the vectoriser's report."),
 }
 SEARCH: Flags = {
     "model": ("NAME", "A model behind an OpenAI-compatible endpoint. The key is read from OPENAI_API_KEY."),
@@ -72,6 +72,7 @@ MODEL: Flags = {
     "top_p": ("N", "Sent only if set."),
     "reasoning_effort": ("LEVEL", "Sent only if set."),
     "reply_tokens": ("N", "The most tokens in a reply. Sent only if set."),
+    "tool_calls": ("N", "How often the model may check or profile a draft before each reply. Default: 4."),
     "reply_timeout": ("SECONDS", "The deadline for one reply. Default: 1200."),
     "retries": ("N", "Tries after a failure that can pass. Default: 4."),
     "input_price": ("N", "For a million tokens, where the provider reports no cost."),

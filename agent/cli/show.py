@@ -9,8 +9,10 @@ from agent.report.console import say, say_json, say_table
 from agent.report.formatting import describe, size_lines
 from agent.store import catalogue
 from agent.store.leaderboard import Leaderboard, read_entry
+from agent.store.records import Record
 from agent.store.runs import Run, find_run
 from agent.store.solutions import Solution, load_solution
+from evaluator.languages import LANGUAGES
 
 
 def show(name: str, given: dict[str, Any], source_only: bool, as_json: bool) -> int:
@@ -42,6 +44,7 @@ def _evidence(solution: Solution) -> str:
         "problem": f"{record.contest.problem}: {', '.join(record.inputs)}",
         "conditions": ", ".join([*conditions, "forward and backward"] if record.contest.backward else conditions),
         "verdict": describe(verdict),
+        "needs": _needs(record),
         "floor": f"{record.floor_ms:.3g} ms",
         "author": "; ".join(filter(None, [record.origin.author, record.origin.approach, *record.origin.rewrites])),
         "measured": f"{record.date:%Y-%m-%d} on {record.machine.name}",
@@ -55,6 +58,13 @@ def _evidence(solution: Solution) -> str:
     skipped = [f"  {name}: left out, {why}" for name, why in verdict.left_out.items()]
     sizes = ["sizes", *(f"  {line}" for line in size_lines(verdict))] if verdict.sizes else []
     return "\n".join([*(f"{key:<11}{value}" for key, value in facts.items()), *sizes, "checks", *checks, *skipped])
+
+
+def _needs(record: Record) -> str:
+    language = LANGUAGES.get(record.verdict.backend)
+    shared = max((kernel.shared_bytes or 0 for kernel in record.verdict.kernels if kernel.own), default=0)
+    needs = [record.machine.architecture, language.needs if language else ""]
+    return ", ".join(filter(None, [*needs, f"{shared / 1024:.0f} KiB of shared memory a block" if shared else ""]))
 
 
 def problems(as_json: bool, given: dict[str, Any]) -> int:

@@ -14,23 +14,19 @@ from pydantic import Field
 from agent.mcp.calls import Answer, Calls, Report
 from agent.options import Options
 from agent.report.attempts import attempt_line
-from agent.search import manual
-from agent.search.observations import observations, reading_of
+from agent.search import manual, tools
 from agent.search.session import Session, candidate_in
 from agent.search.venues import open_venue
 from agent.store import catalogue
 from agent.store.events import Activity, Event
 from agent.store.leaderboard import Leaderboard, read_entry
-from agent.store.results import result_line
 from agent.store.runs import Run, find_run
 from agent.store.solutions import load_solution
-from evaluator import Evaluator, FusewrightError, Problem, UsageError, Venue
+from evaluator import FusewrightError, Problem, UsageError, Venue
 from evaluator.languages import LANGUAGES
 from evaluator.limits import REPLY_BYTES
 from evaluator.settings import Precision
-from evaluator.source import tunables
 from evaluator.text import read_text
-from evaluator.verdict import CompileReport
 
 _INSTRUCTIONS = """\
 fusewright judges faster replacements for PyTorch modules. You write the kernels. Call `prompt` for a problem, \
@@ -124,16 +120,14 @@ class _Tools:
         """Compile a candidate without a GPU, and get its errors, registers, spills and shared memory."""
 
         def compile_it(report: Report) -> Answer:
+<<<<<<< HEAD
             sized, options, _ = self._load(problem, overrides, {"precision": precision, "backward": backward})
             candidate = candidate_in(reply)
+=======
+            sized, options, _ = self._load(problem, overrides, {"precision": precision})
+>>>>>>> 5835aab (Offer check and profile as tools on endpoints, and feed back stalls and vectorising)
             report("compiling")
-            if isinstance(candidate, str):
-                with Evaluator([options.workspace]) as here:  # the server's own may be a cluster
-                    reports = here.check(sized, candidate, options.settings, arch)
-            else:
-                reports = [CompileReport(error=candidate.reason)]
-            compiles = not all(each.error for each in reports)  # one combination of its constants is enough
-            return {"compiles": compiles, "reports": [each.model_dump(mode="json") for each in reports]}
+            return tools.compilation(tools.check(sized, candidate_in(reply), options, arch))
 
         with _tool_errors():
             reply = _reply(source, file)
@@ -153,8 +147,13 @@ class _Tools:
         """Judge a candidate without recording it, and get where its time goes, beside the baselines'."""
 
         def measure(report: Report) -> Answer:
+<<<<<<< HEAD
             session = self._session(problem, overrides, {"precision": precision, "backward": backward})
             return _profile(session, reply, file or "", report)
+=======
+            session = self._session(problem, overrides, {"precision": precision})
+            return tools.profile(session, candidate_in(reply), file or "", report)
+>>>>>>> 5835aab (Offer check and profile as tools on endpoints, and feed back stalls and vectorising)
 
         with _tool_errors():
             reply = _reply(source, file)
@@ -233,26 +232,6 @@ class _Tools:
 
     def _session(self, name: str, overrides: dict[str, Any] | None, chosen: dict[str, Any]) -> Session:
         return Session(self._evaluator, *self._load(name, overrides, chosen))
-
-
-def _profile(session: Session, reply: str, path: str, report: Report) -> dict[str, Any]:
-    candidate = candidate_in(reply)
-    report("building and judging")
-    (verdict,) = session.evaluate([candidate])
-    counters = {}
-    if isinstance(candidate, str) and verdict.verified and session.options.counters:
-        report("reading the GPU's counters")
-        counters = session.evaluator.counters(
-            session.problem, tunables.fixed(candidate, verdict.tuned), session.settings
-        )
-    return result_line(
-        session.contest,
-        verdict,
-        path,
-        **verdict.model_dump(mode="json", include={"kernels", "baseline_kernels", "tuned", "tuning"}),
-        counters=counters,
-        observations=observations(verdict) + [f"{name}: {reading_of(units)}" for name, units in counters.items()],
-    )
 
 
 def _reply(source: str | None, file: str | None) -> str:

@@ -70,7 +70,14 @@ def describe_compilation(report: "CompileReport") -> str:
     ]
     stopped = f"Without a device, the call got no further than this:\n{report.stopped}" if report.stopped else ""
     return "\n    ".join(
-        [" ".join(outcome), *report.error.splitlines(), *kernels, *report.warnings, *stopped.splitlines()]
+        [
+            " ".join(outcome),
+            *report.error.splitlines(),
+            *kernels,
+            *report.loops,
+            *report.warnings,
+            *stopped.splitlines(),
+        ]
     )
 
 

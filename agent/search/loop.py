@@ -9,6 +9,7 @@ from agent.search.history import history, stored_attempts
 from agent.search.moves import Move, tidy
 from agent.search.prompts import Prompter, tokens_in
 from agent.search.session import Session
+from agent.search.tools import tools_for
 from agent.search.turns import next_moves, reply_files
 from agent.store.events import Activity, Finished, Note
 from agent.store.records import Origin
@@ -124,7 +125,8 @@ class Search:
         prompt = prompter.render(move, earlier)
         run.emit(Activity(strand=strand, text=f"asking {proposer.author} ({move.label})"))
         try:
-            reply = proposer.propose(prompt, lambda text: run.emit(Activity(strand=strand, text=text)))
+            tools = tools_for(self._session, move)
+            reply = proposer.propose(prompt, lambda text: run.emit(Activity(strand=strand, text=text)), tools)
         except PromptTooLong:
             prompter.budget = min(prompter.budget, tokens_in(prompt) * 2 // 3)
             if prompter.render(move, earlier) == prompt:

@@ -1,6 +1,7 @@
 """What an expert would read from a verified attempt's measurements, in sentences for a model."""
 
 from evaluator import Verdict
+from evaluator.judge.tools import STALL
 from evaluator.limits import MIB
 
 _BUSY = 65  # percent of a unit's peak from which it is the limit
@@ -12,6 +13,17 @@ _REMEDIES = {
     "tensor cores": "only less arithmetic, or a narrower type where it is allowed, will help",
     "instruction issue": "cut the instructions in the inner loop, such as index arithmetic, masks and conversions",
 }
+_STALLS = {
+    "long_scoreboard": "for global memory or an mbarrier, so load further ahead, unless these are idle copying warps",
+    "short_scoreboard": "for shared memory or a special function, so look for bank conflicts, and interleave more work",
+    "barrier": "at barriers, so balance the warps' work, or buffer twice and synchronise less",
+    "wait": "for the instruction before, so give each thread independent chains",
+    "no_instruction": "for instructions, so unroll less",
+    "math_pipe_throttle": "for a saturated arithmetic pipe, so do less of that kind of arithmetic",
+    "mio_throttle": "for the queue to shared memory and special functions, so use fewer and wider accesses",
+    "lg_throttle": "for the queue to global memory, so use fewer and wider accesses, and avoid spills",
+}
+_NOTABLE_STALL = 10  # percent of the warps' cycles
 
 
 def observations(verdict: Verdict) -> list[str]:
@@ -20,6 +32,19 @@ def observations(verdict: Verdict) -> list[str]:
 
 def reading_of(counters: dict[str, float]) -> str:
     """What one kernel's Nsight Compute counters mean."""
+    return " ".join(filter(None, [_limit(counters), _stalls(counters)]))
+
+
+def _stalls(counters: dict[str, float]) -> str:
+    shares = sorted(((counters.get(STALL + reason, 0), reason) for reason in _STALLS), reverse=True)
+    return " ".join(
+        f"Warps spend {share:.0f}% of their cycles waiting {_STALLS[reason]}."
+        for share, reason in shares[:2]
+        if share >= _NOTABLE_STALL
+    )
+
+
+def _limit(counters: dict[str, float]) -> str:
     units = {unit: percent for unit, percent in counters.items() if unit in _REMEDIES}
     if not units:
         return ""

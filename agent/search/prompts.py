@@ -15,6 +15,7 @@ from agent.search.languages import offered
 from agent.search.moves import Move, loses
 from agent.search.observations import observations, reading_of
 from agent.search.session import Session
+from agent.search.tools import vectorised_loops
 from agent.store import bundled
 from agent.store.runs import Attempt, fastest, runs_of
 from evaluator.device.architectures import Architecture
@@ -92,13 +93,15 @@ class Prompter:
         """The fullest prompt that fits the budget, or else the shortest."""
         template = self._environment.get_template("prompt.md.jinja")
         parent = move.parent
+        # These are kept in the attempt's folder, and a solution's folder is not ours to write in.
+        measured = None if isinstance(parent, StoredAttempt) else parent
         values = self._stable | {
             "move": move,
             "attempts": attempts,
             "numbers": {attempt.id: number for number, attempt in enumerate(attempts, 1)},
             "best": fastest(attempts),
-            # Counters are kept in the attempt's folder, and a solution's folder is not ours to write in.
-            "counters": self._session.counters(parent) if parent and not isinstance(parent, StoredAttempt) else {},
+            "counters": self._session.counters(measured) if measured else {},
+            "loops": vectorised_loops(self._session, measured) if measured else [],
         }
         for dropped in range(len(_OPTIONAL) + 1):
             prompt = template.render(values, shown=_OPTIONAL[dropped:])

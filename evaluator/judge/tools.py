@@ -11,6 +11,11 @@ MEMCHECK = [
 _PREFIX = "========= "
 _TROUBLE = "Error:|Internal Sanitizer Error|not supported|Unable to"
 
+STALL = "stall "  # how the name of a counter begins that is a share of the warps' cycles
+_STALL_REASONS = (
+    *("long_scoreboard", "short_scoreboard", "barrier", "wait", "no_instruction"),
+    *("math_pipe_throttle", "mio_throttle", "lg_throttle"),
+)
 _COUNTERS = {
     "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed": "DRAM",
     "lts__throughput.avg.pct_of_peak_sustained_elapsed": "L2",
@@ -18,6 +23,7 @@ _COUNTERS = {
     "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": "tensor cores",
     "sm__issue_active.avg.pct_of_peak_sustained_elapsed": "instruction issue",
     "sm__warps_active.avg.pct_of_peak_sustained_active": "occupancy",
+    **{f"smsp__warp_issue_stalled_{reason}_per_warp_active.pct": STALL + reason for reason in _STALL_REASONS},
 }
 NSIGHT_COMPUTE = [
     *("ncu", "--csv", "--clock-control=none", "--profile-from-start=off", "--launch-count=8"),
@@ -46,7 +52,7 @@ def unchecked(log: str) -> str:
 
 
 def counters(log: str) -> dict[str, dict[str, float]]:
-    """For the first launch of each kernel, how busy each unit was, in percent of its peak."""
+    """For the first launch of each kernel, how busy each unit was and why warps stalled, in percent."""
     found: dict[str, dict[str, float]] = {}
     for row in csv.DictReader(line for line in log.splitlines() if line.startswith('"')):
         if (unit := _COUNTERS.get(row.get("Metric Name", ""))) and re.fullmatch(r"[\d.]+", row["Metric Value"] or ""):

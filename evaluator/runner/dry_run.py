@@ -16,7 +16,11 @@ from evaluator.facts import TensorInfo
 from evaluator.runner import diagnosis
 from evaluator.runner.absent_gpu import AbsentGpu, MetaAs
 from evaluator.runner.loading import run_module
+<<<<<<< HEAD
 from evaluator.runner.step import call_once
+=======
+from evaluator.runner.vectoriser import Vectoriser
+>>>>>>> 5835aab (Offer check and profile as tools on endpoints, and feed back stalls and vectorising)
 from evaluator.settings import Settings
 from evaluator.verdict import CompileReport, KernelResources
 
@@ -28,6 +32,9 @@ def dry_run(
     source: str, script: str, settings: Settings, architecture: Architecture, on_gpu: bool, build: Path
 ) -> CompileReport:
     gpu, report = AbsentGpu(architecture, build), CompileReport(architecture=architecture.target if on_gpu else "")
+    vectoriser = Vectoriser(build)
+    if not on_gpu:
+        vectoriser.listen()
     try:
         _call(source, script, settings, "cuda:0" if on_gpu else "cpu", build)
     except Exception as error:
@@ -36,7 +43,7 @@ def dry_run(
             report.stopped = failure.reason
         else:
             report.error = failure.reason
-    output = gpu.nvcc_output
+    output, report.loops = gpu.nvcc_output, vectoriser.loops()
     report.kernels = _resources(output)
     for kernel in gpu.triton_kernels.values():
         output += (said := _assemble(kernel.asm["ptx"], architecture, build))

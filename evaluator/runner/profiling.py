@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import json
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,11 +29,14 @@ _LIBRARY_MARKS = (
 
 
 def profile(forward: Callable[[], object], device: Device, build: Path | None) -> list[KernelTime]:
-    times = _on_cpu(forward, build) if device.name == "cpu" else _on_gpu(forward, device)
-    return [KernelTime(name=name[:200], ms=micros / 1e3, own=own) for (name, own), micros in times.most_common()]
+    times, shared = (_on_cpu(forward, build), {}) if device.name == "cpu" else _on_gpu(forward, device)
+    return [
+        KernelTime(name=name[:200], ms=micros / 1e3, own=own, shared_bytes=shared.get(name))
+        for (name, own), micros in times.most_common()
+    ]
 
 
-def _on_gpu(forward: Callable[[], object], device: Device) -> Counter[tuple[str, bool]]:
+def _on_gpu(forward: Callable[[], object], device: Device) -> tuple[Counter[tuple[str, bool]], dict[str, int]]:
     with torch_profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
         forward()
         device.synchronize()
@@ -42,7 +47,16 @@ def _on_gpu(forward: Callable[[], object], device: Device) -> Counter[tuple[str,
         if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
             own = event.name not in library and not any(mark in event.name for mark in _LIBRARY_MARKS)
             times[event.name, own] += event.time_range.elapsed_us()
-    return times
+    return times, _shared_memory(profiler)
+
+
+def _shared_memory(profiler: torch_profile) -> dict[str, int]:
+    """By kernel. Only the trace file has what a launch asked for."""
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_bytes(), strict=False)["traceEvents"]
+    launches = [(each["name"], each["args"].get("shared memory", 0)) for each in events if each.get("cat") == "kernel"]
+    return dict(sorted(launches))  # a kernel's largest comes last
 
 
 def _on_cpu(forward: Callable[[], object], build: Path | None) -> Counter[tuple[str, bool]]:

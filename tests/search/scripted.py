@@ -79,7 +79,7 @@ class ScriptedModel:
     def __init__(self, replies):
         self.replies, self.prompts = list(replies), []
 
-    def propose(self, prompt, progress):
+    def propose(self, prompt, progress, tools=()):
         self.prompts.append(prompt)
         return Reply(text=self.replies.pop(0))
 

@@ -70,9 +70,9 @@ def test_tensor_core_example_is_right_in_the_interpreter(name):
         torch.testing.assert_close(candidate(x.half()).float(), reference(x), atol=5e-3, rtol=5e-3)
 
 
-def session_in(evaluator, workspace, **given):
+def session_in(evaluator, workspace, problem=TASK.problem, **given):
     return Session(
-        evaluator, TASK.problem, load_options({"workspace": workspace, "device": "cpu", "baselines": "eager", **given})
+        evaluator, problem, load_options({"workspace": workspace, "device": "cpu", "baselines": "eager", **given})
     )
 
 
@@ -129,6 +129,7 @@ def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypa
         '==PROF== Connected\n"ID","Kernel Name","Metric Name","Metric Unit","Metric Value"\n'
         '"0","scale<1, 2>","gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed","%","81.60"\n'
         '"0","scale<1, 2>","sm__warps_active.avg.pct_of_peak_sustained_active","%","n/a"\n'
+        '"0","scale<1, 2>","smsp__warp_issue_stalled_barrier_per_warp_active.pct","%","41.2"\n'
     )
     session = session_in(evaluator, tmp_path)
     manual.submit(session, [TASK.candidate()], lambda *_: None)
@@ -150,3 +151,14 @@ def test_a_training_prompt_has_its_own_rules_example_and_recipes(evaluator, tmp_
     for part in ("ctx.needs_input_grad", "class RmsNorm(", "needs two sums", "Gradients: input 0, `norm.weight`"):
         assert part in prompt
     assert "There is no dropout." in prompt and "no gradients" not in prompt
+
+    prompt = manual.next_prompt(session)
+    assert "- `scale<1, 2>`: DRAM 82, stall barrier 41\n  It is bound by DRAM" in prompt
+    assert "Warps spend 41% of their cycles waiting at barriers" in prompt
+
+
+def test_the_vectorisers_report_reaches_the_prompt(evaluator, tmp_path):
+    session = session_in(evaluator, tmp_path, Problem.load(EXAMPLES / "problem.py"))
+    manual.submit(session, [(EXAMPLES / "cpp_kernel.py").read_text()], lambda *_: None)
+    report = manual.next_prompt(session).partition("vectoriser says")[2]
+    assert "y[i] *= scale;`: vectorized using" in report and "not vectorized (" in report

@@ -1,8 +1,8 @@
 """The one interface between the search and a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 
@@ -39,12 +39,30 @@ class Usage(BaseModel):
         )
 
 
+@dataclass(frozen=True)
+class Tool:
+    """Something that a model may try on a draft before it replies. `use` takes the source and gives the answer."""
+
+    name: str
+    description: str
+    use: Callable[[str], str]
+
+
+@dataclass
+class ToolCall:
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    extras: dict[str, Any] = field(default_factory=dict)  # Gemini wants its signatures back
+
+
 @dataclass
 class Reply:
     text: str = ""
     reasoning: str = ""
     cut_off: bool = False
     usage: Usage = field(default_factory=Usage)
+    calls: list[ToolCall] = field(default_factory=list)
 
 
 Progress = Callable[[str], None]
@@ -53,8 +71,8 @@ Progress = Callable[[str], None]
 class Proposer(Protocol):
     author: str
 
-    def propose(self, prompt: str, progress: Progress) -> Reply:
-        """May be called from several threads at once."""
+    def propose(self, prompt: str, progress: Progress, tools: Sequence[Tool] = ()) -> Reply:
+        """May be called from several threads at once. One that can't use tools ignores them."""
 
     def close(self) -> None:
         """End whatever is still running."""

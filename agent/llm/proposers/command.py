@@ -6,10 +6,11 @@ import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from agent.llm.proposers.base import Progress, Reply, ServiceError
+from agent.llm.proposers.base import Progress, Reply, ServiceError, Tool
 from agent.llm.redact_keys import redact, without_keys
 from evaluator import UsageError
 from evaluator.limits import REPLY_BYTES
@@ -28,7 +29,7 @@ class CommandProposer:
         self._command, self._timeout = command, timeout
         self._running: set[int] = set()
 
-    def propose(self, prompt: str, progress: Progress) -> Reply:
+    def propose(self, prompt: str, progress: Progress, tools: Sequence[Tool] = ()) -> Reply:
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             stdin.write(prompt.encode())
             stdin.seek(0)

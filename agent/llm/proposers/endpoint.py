@@ -5,15 +5,16 @@ import json
 import os
 import random
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from time import sleep
 from typing import Any
 
 import openai
 
-from agent.llm.proposers.base import Progress, Reply, ServiceError
+from agent.llm.proposers.base import Progress, Reply, ServiceError, Tool
 from agent.llm.proposers.caching import cache_mark, marked
 from agent.llm.proposers.faults import Fault
+from agent.llm.proposers.tool_exchange import ToolExchange
 from agent.llm.proposers.wire import Gatherer
 from agent.llm.redact_keys import redact, without_keys
 from agent.options import Options
@@ -41,18 +42,24 @@ class EndpointProposer:
         # What this server has told us about itself, in its errors.
         self._responses_api = options.api == "responses"
         self._limit_name = "max_tokens"
-        self._asks_for_usage = self._streams = True
+        self._asks_for_usage = self._streams = self._offers_tools = True
         self._cache_mark = cache_mark(options.model)
 
-    def propose(self, prompt: str, progress: Progress) -> Reply:
+    def propose(self, prompt: str, progress: Progress, tools: Sequence[Tool] = ()) -> Reply:
+        exchange = ToolExchange(tools, self._options.tool_calls)
+        while exchange.continues_after(reply := self._reply(prompt, exchange, progress), progress):
+            pass
+        return exchange.concluded(reply)
+
+    def _reply(self, prompt: str, exchange: ToolExchange, progress: Progress) -> Reply:
         url, failures = redact(self._url or "OpenAI"), 0
         while True:
-            request = self._request(prompt)
+            request = self._request(prompt, exchange)
             try:
                 return self._completed(asyncio.run(self._within_deadline(request, progress)))
             except Fault as fault:
                 self._adapt(fault)
-                if self._request(prompt) != request:
+                if self._request(prompt, exchange) != request:
                     continue
                 if error := fault.verdict(self.author, url):
                     raise error from None
@@ -67,7 +74,7 @@ class EndpointProposer:
     def close(self) -> None:
         """Requests end with the process."""
 
-    def _request(self, prompt: str) -> dict[str, Any]:
+    def _request(self, prompt: str, exchange: ToolExchange) -> dict[str, Any]:
         """Only what the user set is sent: many models refuse a setting even at its default."""
         content = marked(prompt, self._cache_mark, "input_text" if self._responses_api else "text")
         options, messages = self._options, [{"role": "user", "content": content}]
@@ -77,6 +84,9 @@ class EndpointProposer:
             "temperature": options.temperature,
             "top_p": options.top_p,
         }
+        if self._offers_tools:
+            messages += exchange.messages(self._responses_api)
+            request |= exchange.offer(self._responses_api)
         if self._responses_api:
             effort = options.reasoning_effort and {"effort": options.reasoning_effort}
             request |= {"input": messages, "max_output_tokens": options.reply_tokens, "reasoning": effort}
@@ -99,6 +109,8 @@ class EndpointProposer:
             self._limit_name = "max_completion_tokens"
         elif self._cache_mark and re.search(r"cache|\bcontent\b", fault.text):
             self._cache_mark = {}
+        elif self._offers_tools and re.search(r"\btool|function.call", fault.text, re.IGNORECASE):
+            self._offers_tools = False
         elif "stream_options" in fault.text:
             self._asks_for_usage = False
         elif re.search(r"\bstream(ing)?\b", fault.text, re.IGNORECASE):
@@ -139,6 +151,8 @@ class EndpointProposer:
 
     def _completed(self, reply: Reply) -> Reply:
         reply.text, reply.reasoning = without_keys(reply.text), without_keys(reply.reasoning)
+        for call in reply.calls:
+            call.arguments = without_keys(call.arguments)
         usage, prices = reply.usage, (self._options.input_price, self._options.output_price)
         if not usage.cost and usage.tokens and prices != (None, None):
             usage.cost = (usage.input_tokens * (prices[0] or 0) + usage.output_tokens * (prices[1] or 0)) / 1e6

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agent.llm.proposers.base import Reply, Usage
+from agent.llm.proposers.base import Reply, ToolCall, Usage
 from agent.llm.proposers.faults import Fault
 
 _FILTERED = "the provider's content filter stopped the reply"
@@ -15,12 +15,14 @@ class Gatherer:
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._usage = Usage()
+        self._calls: dict[Any, ToolCall] = {}
         self._cut_off = self.finished = False
         self.size = 0
 
     @property
     def reply(self) -> Reply:
-        return Reply("".join(self._text), "".join(self._reasoning), self._cut_off, self._usage)
+        calls = list(self._calls.values())
+        return Reply("".join(self._text), "".join(self._reasoning), self._cut_off, self._usage, calls)
 
     def take(self, message: Any) -> None:
         if (
@@ -47,8 +49,19 @@ class Gatherer:
             part = choice.get("delta") or choice.get("message") or {}
             self._add(self._text, part.get("content") or part.get("refusal"))
             self._add(self._reasoning, part.get("reasoning_content") or part.get("reasoning"))
+            for piece in part.get("tool_calls") or []:
+                self._call_piece(piece)
             self._cut_off |= choice.get("finish_reason") == "length"
             self.finished |= bool(choice.get("finish_reason")) or "message" in choice
+
+    def _call_piece(self, piece: dict[str, Any]) -> None:
+        """A stream gives a call's id and name once, and then its arguments in pieces."""
+        call = self._calls.setdefault(piece.get("index", piece.get("id")), ToolCall())
+        function = piece.get("function") or {}
+        call.id, call.name = piece.get("id") or call.id, function.get("name") or call.name
+        call.arguments += (arguments := str(function.get("arguments") or ""))
+        call.extras |= {key: piece[key] for key in ("extra_content",) if key in piece}
+        self.size += len(arguments)
 
     def _response_event(self, kind: str, message: dict[str, Any]) -> None:
         if kind.endswith("text.delta"):
@@ -64,6 +77,9 @@ class Gatherer:
         if not self._text:
             for item in response.get("output") or []:
                 self._add(self._text if item.get("type") == "message" else self._reasoning, item.get("content"))
+        for item in response.get("output") or []:
+            if item.get("type") == "function_call":
+                self._calls[item["call_id"]] = ToolCall(item["call_id"], item["name"], item["arguments"])
         self._count(response.get("usage"))
         self._cut_off, self.finished = response.get("status") == "incomplete", True
 
