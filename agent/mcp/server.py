@@ -120,12 +120,7 @@ class _Tools:
         """Compile a candidate without a GPU, and get its errors, registers, spills and shared memory."""
 
         def compile_it(report: Report) -> Answer:
-<<<<<<< HEAD
             sized, options, _ = self._load(problem, overrides, {"precision": precision, "backward": backward})
-            candidate = candidate_in(reply)
-=======
-            sized, options, _ = self._load(problem, overrides, {"precision": precision})
->>>>>>> 5835aab (Offer check and profile as tools on endpoints, and feed back stalls and vectorising)
             report("compiling")
             return tools.compilation(tools.check(sized, candidate_in(reply), options, arch))
 
@@ -147,13 +142,8 @@ class _Tools:
         """Judge a candidate without recording it, and get where its time goes, beside the baselines'."""
 
         def measure(report: Report) -> Answer:
-<<<<<<< HEAD
             session = self._session(problem, overrides, {"precision": precision, "backward": backward})
-            return _profile(session, reply, file or "", report)
-=======
-            session = self._session(problem, overrides, {"precision": precision})
             return tools.profile(session, candidate_in(reply), file or "", report)
->>>>>>> 5835aab (Offer check and profile as tools on endpoints, and feed back stalls and vectorising)
 
         with _tool_errors():
             reply = _reply(source, file)

@@ -16,11 +16,8 @@ from evaluator.facts import TensorInfo
 from evaluator.runner import diagnosis
 from evaluator.runner.absent_gpu import AbsentGpu, MetaAs
 from evaluator.runner.loading import run_module
-<<<<<<< HEAD
 from evaluator.runner.step import call_once
-=======
 from evaluator.runner.vectoriser import Vectoriser
->>>>>>> 5835aab (Offer check and profile as tools on endpoints, and feed back stalls and vectorising)
 from evaluator.settings import Settings
 from evaluator.verdict import CompileReport, KernelResources
 

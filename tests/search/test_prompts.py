@@ -134,7 +134,9 @@ def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypa
     session = session_in(evaluator, tmp_path)
     manual.submit(session, [TASK.candidate()], lambda *_: None)
     monkeypatch.setattr(session, "counters", lambda _: tools.counters(log))  # the tool itself needs a GPU
-    assert "- `scale<1, 2>`: DRAM 82\n  It is bound by DRAM" in manual.next_prompt(session)
+    prompt = manual.next_prompt(session)
+    assert "- `scale<1, 2>`: DRAM 82, stall barrier 41\n  It is bound by DRAM" in prompt
+    assert "Warps spend 41% of their cycles waiting at barriers" in prompt
 
 
 @pytest.mark.parametrize("backend", ["cpp", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -151,10 +153,6 @@ def test_a_training_prompt_has_its_own_rules_example_and_recipes(evaluator, tmp_
     for part in ("ctx.needs_input_grad", "class RmsNorm(", "needs two sums", "Gradients: input 0, `norm.weight`"):
         assert part in prompt
     assert "There is no dropout." in prompt and "no gradients" not in prompt
-
-    prompt = manual.next_prompt(session)
-    assert "- `scale<1, 2>`: DRAM 82, stall barrier 41\n  It is bound by DRAM" in prompt
-    assert "Warps spend 41% of their cycles waiting at barriers" in prompt
 
 
 def test_the_vectorisers_report_reaches_the_prompt(evaluator, tmp_path):
