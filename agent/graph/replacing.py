@@ -1,6 +1,7 @@
 """Puts calls in place of matches in a Dynamo graph, and removes what they leave unused."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,13 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from agent.graph.blocks import memory_order
 from agent.graph.dataflow import Dataflow, Holder, example_of, is_size_query
 from agent.graph.matching import Match
-from agent.graph.terms import Size, Value
+from agent.graph.terms import Size, Value, hint
 
 # From a match, its operands and its outputs' shapes to its outputs. Tensors and symbolic sizes are fx proxies.
 StandIn = Callable[[Match, dict[int | str, Any], list[list[Any]]], Any]
+
+_CONVOLUTION = re.compile(r"conv(_transpose)?[23]d")
+_TAKES_ANY_LAYOUT = re.compile(r"cat|(max|avg)_pool[23]d")
 
 
 def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Match], stand_in: StandIn) -> None:
@@ -56,8 +60,10 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
                 if holder:
                     tensor = _as_held(results[number], value, holder, sizes_of)
                     order = memory_order(example_of(holder.node).stride())  # the one that its users expect
-                    as_written[holder] = tensor.node
-                    replacements[holder] = _permuted(_permuted(tensor, order).contiguous(), _inverse(order)).node
+                    as_written[holder] = replacements[holder] = tensor.node
+                    later = [user for user in holder.node.users if flow.positions.get(user, -1) > holder.position]
+                    if not _ends_in_convolutions(later):
+                        replacements[holder] = _permuted(_permuted(tensor, order).contiguous(), _inverse(order)).node
     for node, holder in restorers:
         node.replace_input_with(holder.node, as_written.get(holder, holder.node))
     for holder, new in replacements.items():
@@ -75,6 +81,22 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
         graph.erase_node(query)
     _remove_unused(graph, flow, covered, {flow.nodes[h.position]: flow.storages[h.node] for h in replacements})
     module.recompile()
+
+
+def _ends_in_convolutions(users: Iterable[fx.Node]) -> bool:
+    """Whether the layout that they are given can show nowhere, since channels-last weights decide what comes after."""
+
+    def hides_it(user: fx.Node) -> bool:
+        name = getattr(user.target, "__name__", "")
+        if _CONVOLUTION.fullmatch(name):
+            return _has_channels_last(user) and not _has_channels_last(user.all_input_nodes[0])
+        return bool(_TAKES_ANY_LAYOUT.fullmatch(name)) and _ends_in_convolutions(user.users)
+
+    return all(map(hides_it, users))
+
+
+def _has_channels_last(node: fx.Node) -> bool:
+    return hint(example_of(node).stride(1)) == 1
 
 
 def _plain(sizes: Any) -> Any:
