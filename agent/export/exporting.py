@@ -32,7 +32,9 @@ def export(
     venue: Venue, solution: Solution, shapes: list[dict[str, Any]], options: Options, say: Callable[[str], None]
 ) -> Export:
     """`shapes` are overrides, each for one more shape."""
-    conditions = {"precision": solution.record.contest.precision, "mode": "eval", "protocol": "strict"}
+    contest = solution.record.contest
+    mode, case = (contest.mode, "as a training step") if contest.backward else ("eval", "in eval mode")
+    conditions = {"precision": contest.precision, "mode": mode, "protocol": "strict", "backward": contest.backward}
     options = options.model_copy(update=conditions | {"backend": None, "fuser": True})
     problems = [solution.problem().with_overrides(shape) for shape in [{}, *shapes]]
     sessions = [Session(venue, p, options, resize=False) for p in {p.digest: p for p in problems}.values()]
@@ -43,12 +45,13 @@ def export(
         return venue.run_job("agent.export.job:write", cases=cases, frozen=options.frozen)
 
     for number, session in enumerate(sessions):
-        say(f"Verifying in eval mode, on {', '.join(map(str, session.description.inputs))}")
+        say(f"Verifying {case}, on {', '.join(map(str, session.description.inputs))}")
         kernels.append(_kernel_for(session, solution))
         text = write()
-        say("Testing under torch.compile" + (" and in a CUDA graph" if session.settings.on_gpu else ""))
+        in_cuda_graph = session.settings.on_gpu and not contest.backward  # the judge can't replay a backward pass
+        say("Testing under torch.compile" + (" and in a CUDA graph" if in_cuda_graph else ""))
         _require(harness.under_compile(session, text, number), "under torch.compile")
-        if session.settings.on_gpu and not harness.in_cuda_graph(session, text, number, may_fall_back=False).verified:
+        if in_cuda_graph and not harness.in_cuda_graph(session, text, number, may_fall_back=False).verified:
             logger.warning("The kernel fails in a CUDA graph, so it will run only on the default stream.")
             kernels[number] = replace(kernels[number], any_stream=False)
             _require(harness.in_cuda_graph(session, text := write(), number, may_fall_back=True), "in a CUDA graph")
@@ -61,6 +64,8 @@ def _kernel_for(session: Session, chosen: Solution) -> Vetted:
     found = first_that_holds(session, [chosen, *session.stored()] if same_shape else [*session.stored(), chosen])
     if isinstance(found, Vetted):
         return found
+    if session.settings.backward:
+        raise NotExported(f"No kernel holds as a training step at this shape: {found}")
     logger.info("%s. So the fuser writes a kernel for this case.", found.rstrip("."))
     run = session.start_run(lambda *_: None)
     Search(session, run, None, Budget(session.options)).carry_out()

@@ -16,7 +16,7 @@ def ModelNew(*arguments):
     direct, wrapped = model.forward, {{}}
 
     def forward(*inputs):
-        if model.training:
+        if model.training != _kernel.signature.training:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return type(model).forward(model, *inputs)
@@ -30,6 +30,7 @@ def ModelNew(*arguments):
 """
 _COMPILED = """
 def _wrap(function, inputs):
+    torch._dynamo.config.recompile_limit = 64  # each set of frozen parameters is a graph
     return torch.compile(function, fullgraph=True, dynamic=False)
 """
 # It is captured on zeros, so a launch that escapes the capture leaves no right answer behind.

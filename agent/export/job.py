@@ -7,6 +7,7 @@ import torch
 
 from agent.export.kernels import describe_kernel
 from agent.export.runtime.kernels import Kernel
+from agent.export.runtime.step_matching import StepBlock
 from agent.export.vetting import Vetted
 from agent.export.writing import file_text
 from agent.graph.blocks import Block
@@ -21,7 +22,8 @@ def _kernel(problem: Problem, vetted: Vetted) -> Kernel:
     origin = f"By {vetted.solution.record.origin.author}. Verified on {date.today()}"
     try:
         kernel = describe_kernel(problem, vetted.source, vetted.verdict, vetted.settings, vetted.machine, origin)
-        outputs = Block(kernel.signature, torch.device(vetted.machine.device)).pattern.outputs
+        block = StepBlock if kernel.backward else Block
+        outputs = block(kernel.signature, torch.device(vetted.machine.device)).pattern.outputs
     except Exception as error:
         cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
         raise ProblemError(f"Problem {problem.name} can't be exported: it can't be traced ({cause}).") from None

@@ -17,7 +17,8 @@ _FIRST_USE_SLACK = 4  # the kernel and the problem may each be at the judge's li
 
 def kernel_of(solution: Solution) -> Kernel:
     record = solution.record
-    conditions = Settings(device=record.machine.device, precision=record.contest.precision, mode=record.contest.mode)
+    judged_with = record.contest.model_dump(include={"precision", "mode", "backward"})
+    conditions = Settings(device=record.machine.device, **judged_with)
     origin = f"By {record.origin.author}. Verified on {record.date:%Y-%m-%d}"
     return describe_kernel(solution.problem(), solution.source(), record.verdict, conditions, record.machine, origin)
 
@@ -40,4 +41,5 @@ def describe_kernel(
         tf32={"conv": settings.tf32_convolutions, "matmul": settings.tf32_products},
         renamed=verdict.renamed,
         tolerance=_FIRST_USE_SLACK * statistics.median(limits or [torch.finfo(dtype or torch.float32).eps]),
+        backward=settings.backward,
     )

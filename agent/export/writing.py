@@ -20,8 +20,9 @@ _HEAD = '''"""Fused kernels, verified and written by fusewright. This file needs
     with torch.no_grad():
         output = model(inputs)
 
-The kernels are in KERNELS, at the end. Under any conditions but theirs, or when gradients are needed, the model's own
-code runs. All the rest finds them in a model and calls them.
+The kernels are in KERNELS, at the end. Those with `backward` serve calls that need gradients, and the others serve
+calls that need none. Under any conditions but theirs, the model's own code runs. All the rest finds them in a model and
+calls them.
 """'''
 _PATCH = '''_patch_with = patch
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from agent.model.state import Change, tensors_in
+from agent.model.step_checking import StepTruth
 from agent.model.subject import Subject, example_name, first_line
 from agent.model.timings import Variant
 from evaluator import UsageError
@@ -17,6 +18,10 @@ from evaluator.numerics.comparison import errors, is_discrete, spread
 from evaluator.numerics.tolerance import MOST_OFF, Tolerance, floor_of, uses_tf32
 
 Results = list[torch.Tensor]
+
+
+def truth_of(subject: Subject, example: int = 0) -> "Truth | StepTruth":
+    return StepTruth(subject, example) if subject.backward else Truth(subject, example)
 
 
 class Truth:

@@ -11,7 +11,7 @@ from torch import nn
 from agent.export.runtime.kernels import FallbackWarning, Kernel
 from agent.export.runtime.patch import decisions_of, patch
 from agent.graph.regions_capture import compile_anew
-from agent.model.checking import Truth
+from agent.model.checking import truth_of
 from agent.model.finding import Region
 from agent.model.progress import Progress
 from agent.model.subject import Subject, first_line
@@ -36,7 +36,7 @@ class Chooser:
     def __init__(self, subject: Subject, frozen: bool, progress: Progress) -> None:
         self._subject, self._frozen, self._progress = subject, frozen, progress
         with holding(subject.device, "shared"):
-            self._truths = [Truth(subject, number) for number in range(len(subject.examples))]
+            self._truths = [truth_of(subject, number) for number in range(len(subject.examples))]
         self._kept: dict[Region, Offer] = {}
         self._variants = {"eager": Variant(subject.copy())}
         self._offer_seconds = self._compile_seconds = 0.0

@@ -20,13 +20,13 @@ from agent.graph.regions_flow import Flow
 from agent.model.costs import Costs, timed_calls
 from agent.model.labels import Labels
 from agent.model.state import tensors_in
-from agent.model.stored import stored_in
+from agent.model.stored import as_region, stored_in
 from agent.model.subject import Subject, example_name, first_line
 from agent.model.timings import holding
 from agent.store.records import Contest
 from agent.store.solutions import Solution
 from evaluator import Problem, UsageError
-from evaluator.settings import Precision
+from evaluator.settings import Mode, Precision
 
 LEAST_SHARE = 0.01
 Values = dict[fx.Node, torch.Tensor]
@@ -39,6 +39,7 @@ class Region:
     places: list[Place]
     problem: Problem | None = None
     precision: Precision = "default"
+    mode: Mode = "eval"
     reason: str = ""
     stored: list[Solution] = field(default_factory=list)  # those of this problem, perhaps at other constants
     samples: list[Sample] = field(default_factory=list)
@@ -55,9 +56,9 @@ class Finder:
     def __init__(self, subject: Subject, workspace: Path, against_compile: bool) -> None:
         self._device, self._workspace, self._against_compile = subject.device, workspace, against_compile
         self._fp32, self._costs = subject.fp32_settings.precision, Costs(subject.device)
-        model = subject.copy()
+        self._backward, model = subject.backward, subject.copy()
         self._labels = Labels(model)
-        calls = [subject.caller(model, number).once for number in range(len(subject.examples))]
+        calls = [partial(subject.caller(model, n).once, forward_only=True) for n in range(len(subject.examples))]
         shapes = [[tensor.shape for tensor in tensors_in(example)] for example in subject.examples]
         start = time.monotonic()
         try:
@@ -112,8 +113,9 @@ class Finder:
     def _take_stored(self, graph: Captured, regions: dict[str, Region]) -> Flow:
         """Adds the places that stored solutions cover to `regions`. Returns the flow around them."""
         taken: set[fx.Node] = set()
-        for each in stored_in(graph, self._workspace, self._fp32):
+        for each in stored_in(graph, self._workspace, self._fp32, self._backward):
             region = regions.setdefault(each.problem.digest, Region([], each.problem, each.precision))
+            region.mode = each.mode
             if each.solution not in region.stored:
                 region.stored.append(each.solution)
             if not taken.issuperset(each.place.nodes):
@@ -186,6 +188,8 @@ class Finder:
             region.reason = f"the problem that was printed for it does not compute the same: {first_line(error)}"
         else:
             region.problem, region.precision = Problem(name=printed.name, text=printed.text), printed.precision
+            if self._backward:
+                region.problem = as_region(region.problem, region.precision, region.mode, backward=True)
 
 
 def rank(regions: list[Region]) -> list[Region]:

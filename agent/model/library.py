@@ -3,7 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +15,9 @@ from torch import fx
 
 from agent.export.kernels import kernel_of
 from agent.export.runtime.kernels import Kernel
-from agent.export.runtime.splicing import devices_in
+from agent.export.runtime.splicing import devices_in, graphs_in
+from agent.export.runtime.step_matching import StepBlock, StepMatcher
+from agent.graph.blocks import Block
 from agent.graph.capture import tensors_in
 from agent.graph.constants import Family
 from agent.graph.dataflow import example_of
@@ -24,12 +27,13 @@ from agent.graph.terms import NoCanonicalForm, hint
 from agent.store import bundled
 from agent.store.outcomes import outcomes
 from agent.store.solutions import Solution, Solutions
-from evaluator import Problem
+from evaluator import Problem, Verdict
 from evaluator.device.policy import HALF_TYPES
 
 logger = logging.getLogger("fusewright")
 
 _COMPILED = ("compile", "max-autotune")
+_MUCH_LESS_MEMORY = 0.75
 _kernels: dict[tuple[Path, str], Kernel] = {}
 
 
@@ -37,7 +41,8 @@ def kernels_for(graph: fx.GraphModule, workspace: Path | None, frozen: bool) -> 
     """Those whose weights the graph could supply, best first, each with the reason if it must not be used."""
     counts = set(_element_counts(graph))
     found = []
-    for solution in sorted(solutions_for(graph, workspace), key=lambda each: -_gain(each, frozen)):
+    passes = {False, any(tensor.requires_grad for tensor in _tensors_of(graph))}
+    for solution in sorted(solutions_for(graph, workspace, passes), key=lambda each: -_gain(each, frozen)):
         try:
             if _weight_counts(solution.problem().source) <= counts:
                 key = solution.folder, solution.record.date.isoformat()
@@ -59,16 +64,25 @@ class Occurrence:
     sizes: dict[str, Any]  # each axis at the first place: an int, or the graph's SymInt
 
 
-def occurrences(graph: fx.GraphModule, workspace: Path | None) -> list[Occurrence]:
+class _StepFamily(Family):
+    def _block_at(self, overrides: dict[str, Any], with_axes: bool = False) -> Block:
+        block = super()._block_at(overrides, with_axes)
+        return StepBlock(block.signature, block.device)
+
+
+def occurrences(graph: fx.GraphModule, workspace: Path | None, backward: bool = False) -> list[Occurrence]:
     """The solutions that were verified for a place's constants come first, and then the faster ones."""
     found: list[Occurrence] = []
-    solutions = sorted(solutions_for(graph, workspace), key=lambda each: -_gain(each, frozen=True))
-    matcher = Matcher(graph, may_fix_sizes=False)
+    solutions = sorted(solutions_for(graph, workspace, [backward]), key=lambda each: -_gain(each, frozen=True))
+    matcher = (StepMatcher if backward else Matcher)(graph, may_fix_sizes=False)
+    family_of = _StepFamily if backward else Family
     for solution, device in itertools.product(solutions, devices_in(graph)):
         contest = solution.record.contest
         if (solution.record.machine.device == "cpu") == (device.type == "cpu"):
             try:
-                family = Family(solution.problem(), HALF_TYPES.get(contest.precision), contest.mode != "eval", device)
+                family = family_of(
+                    solution.problem(), HALF_TYPES.get(contest.precision), contest.mode != "eval", device
+                )
                 for overrides, matches in family.find(matcher):
                     found.append(Occurrence(solution, overrides, [match.nodes for match in matches], matches[0].axes))
             except Exception as error:
@@ -76,9 +90,10 @@ def occurrences(graph: fx.GraphModule, workspace: Path | None) -> list[Occurrenc
     return sorted(found, key=lambda each: len(each.overrides))
 
 
-def solutions_for(graph: fx.GraphModule, workspace: Path | None) -> list[Solution]:
-    """Those that were judged strictly, for a kind of device and a type that the graph has."""
-    tensors = [tensor for node in graph.graph.nodes for tensor in tensors_in(example_of(node))]
+def solutions_for(graph: fx.GraphModule, workspace: Path | None, passes: Container[bool] = (False,)) -> list[Solution]:
+    """Those that were judged strictly, for a kind of device and a type that the graph has. `passes` has the values
+    that their `backward` may have."""
+    tensors = _tensors_of(graph)
     on_gpu, types = {tensor.is_cuda for tensor in tensors}, {tensor.dtype for tensor in tensors}
 
     def may_serve(solution: Solution) -> bool:
@@ -86,7 +101,7 @@ def solutions_for(graph: fx.GraphModule, workspace: Path | None) -> list[Solutio
         has_type = contest.precision == "native" or HALF_TYPES.get(contest.precision, torch.float32) in types
         return (
             contest.protocol == "strict"
-            and not contest.backward
+            and contest.backward in passes
             and (solution.record.machine.device != "cpu") in on_gpu
             and has_type
         )
@@ -113,8 +128,10 @@ def _objection(solution: Solution, frozen: bool) -> str:
         return "the solution's own kernels did not run when it was judged"
     if not (gain := _gain(solution, frozen)):
         return "the kernel was not timed against torch.compile"
-    ties = [name for name, outcome in outcomes(verdict).items() if name in _COMPILED and outcome == "tie"]
-    if ties and not verdict.launch_bound:
+    compared = [outcome for name, outcome in outcomes(verdict).items() if name in _COMPILED]
+    if solution.record.contest.backward and "loss" not in compared and _saves_memory(verdict):
+        return ""
+    if "tie" in compared and not verdict.launch_bound:
         return "the kernel ties with torch.compile"
     if gain <= 1:
         cure = ", unless the weights are frozen" if _gain(solution, frozen=True) > 1 else ""
@@ -122,13 +139,21 @@ def _objection(solution: Solution, frozen: bool) -> str:
     return ""
 
 
+def _saves_memory(verdict: Verdict) -> bool:
+    """Memory limits training, so there a kernel that needs much less of it need not be faster."""
+    ours = verdict.timing and verdict.timing.peak_memory_bytes
+    theirs = [each.peak_memory_bytes or 0 for name, each in verdict.baselines.items() if name in _COMPILED]
+    return bool(ours and ours <= _MUCH_LESS_MEMORY * min(theirs))
+
+
+def _tensors_of(graph: fx.GraphModule) -> list[torch.Tensor]:
+    return [tensor for each in graphs_in(graph) for node in each.graph.nodes for tensor in tensors_in(example_of(node))]
+
+
 def _element_counts(graph: fx.GraphModule) -> Iterator[int]:
-    for node in graph.graph.nodes:
-        for tensor in tensors_in(example_of(node)):
-            try:
-                yield math.prod(map(hint, tensor.shape))
-            except NoCanonicalForm:
-                continue
+    for tensor in _tensors_of(graph):
+        with suppress(NoCanonicalForm):
+            yield math.prod(map(hint, tensor.shape))
 
 
 @lru_cache(maxsize=1024)

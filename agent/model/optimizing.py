@@ -26,9 +26,10 @@ from evaluator import UsageError
 from evaluator.text import digest
 
 _TRAINING = (
-    "The model is in training mode. Kernels serve only calls without gradients, so a training step uses none and is "
-    "no faster. For inference, call model.eval() first."
+    "The model is in training mode. These kernels serve only calls without gradients, so a training step uses none and "
+    "is no faster. For inference, call model.eval() first. For training, give backward=True."
 )
+_STEPS = "The times are of a training step. The regions' shares, and the time to recover, are of its forward pass."
 _GRAPH_BREAKS = (
     "The model has graph breaks, and compiling result.model loses the kernels after the first. To keep them, use "
     'torch.compile(model, backend="fusewright", options={"workspace": ...}).'
@@ -38,6 +39,9 @@ _SHARE_FOR_MEASURING = 0.15  # of max_minutes
 
 
 def optimize(subject: Subject, options: Options, most_parts: int, progress: Progress) -> Optimized:
+    subject.backward = options.backward
+    if options.backward:
+        options = options.model_copy(update={"fuser": False, "frozen": False})  # the fuser writes no backward pass
     with subject.at_work(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # they are in the result where they matter
         result = _Optimization(subject, options, progress).carry_out(most_parts)
@@ -55,7 +59,9 @@ class _Optimization:
         self._outcomes: dict[Region, Vetted | str] = {}
         progress.say("Running the model, also in float64")
         self._chooser = Chooser(subject, options.frozen, progress)
-        if subject.is_training:
+        if subject.backward:
+            self._chooser.notes.append(_STEPS)
+        elif subject.is_training:
             progress.say(_TRAINING)
             self._chooser.notes.append(_TRAINING)
 
@@ -86,7 +92,9 @@ class _Optimization:
         parts = sorted(map(self._part, self._regions), key=lambda part: -part.share)
         kernels = chooser.kernels(chooser.when_compiled)
         model = sharing_weights(subject.model)
-        return Optimized(model, parts, times, self._record.device, chooser.notes, kernels, self._record)
+        return Optimized(
+            model, parts, times, self._record.device, chooser.notes, kernels, self._record, subject.backward
+        )
 
     def _find(self, finder: Finder, most_parts: int) -> list[Region]:
         """The regions to search. Those with a stored kernel do not count towards the limit."""
@@ -113,7 +121,8 @@ class _Optimization:
         verdict = outcome.verdict if isinstance(outcome, Vetted) else None
         reason = outcome if isinstance(outcome, str) else self._chooser.refusals.get(region, "")
         compiled = not reason and region in self._chooser.when_compiled
-        name, training = region.problem.name if region.problem else None, self._subject.is_training
+        name = region.problem.name if region.problem else None
+        training = self._subject.is_training and not self._subject.backward
         return PartResult(
             region.labels, region.share, name, verdict, not reason, compiled, reason, region.recoverable_ms, training
         )
@@ -159,7 +168,8 @@ def _new_record(subject: Subject, frozen: bool) -> NetworkRecord:
     on_gpu = subject.device.type == "cuda"
     device = torch.cuda.get_device_name(subject.device) if on_gpu else f"{torch.get_num_threads()} CPU threads"
     layers = [type(module).__name__ for module in subject.model.modules()]
-    key = digest(repr([layers, described(subject.model), described(subject.examples), subject.autocast, device]))[:8]
+    facts = [layers, described(subject.model), described(subject.examples), subject.autocast, device]
+    key = digest(repr([*facts, "backward"] if subject.backward else facts))[:8]
     inputs = described(subject.examples[0])
     named = inputs if len(inputs) <= _INPUTS_NAMED else [*inputs[:_INPUTS_NAMED], f"{len(inputs) - _INPUTS_NAMED} more"]
     return NetworkRecord(name=subject.name, key=key, device=device, inputs=named, frozen=frozen)

@@ -59,6 +59,7 @@ class Optimized:
     notes: list[str] = field(default_factory=list)
     _kernels: list[Kernel] = field(default_factory=list)
     _record: NetworkRecord | None = None
+    _backward: bool = False
 
     @property
     def speedups(self) -> dict[str, float]:
@@ -70,7 +71,8 @@ class Optimized:
         write_output(Path(path), file_text(self._kernels, bool(self._record and self._record.frozen)))
 
     def __repr__(self) -> str:
-        lines = [f"The whole model, on {self.device}, without gradients"]
+        passes = "forward and backward" if self._backward else "without gradients"
+        lines = [f"The whole model, on {self.device}, {passes}"]
         for name, title in TITLES.items():
             if time := self.times_ms.get(name):
                 others = [other for other in ("eager", "compile") if other != name and other in self.times_ms]

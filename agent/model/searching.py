@@ -103,7 +103,7 @@ class RegionSearch:
 
     def _search(self, job: Job, region: Region, proposer: Proposer | None, budget: Budget) -> Vetted | str:
         assert region.problem
-        options = job.options.model_copy(update={"precision": region.precision, "mode": "eval"})
+        options = job.options.model_copy(update={"precision": region.precision, "mode": region.mode})
         session = Session(job.venue, region.problem, options, resize=False)
         region.contest, run = session.contest, self._reopen(session)
         if not (proposer or run):

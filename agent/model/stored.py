@@ -17,7 +17,7 @@ from agent.graph.regions_flow import Flow
 from agent.model.library import Occurrence, occurrences
 from agent.store.solutions import Solution
 from evaluator import Problem
-from evaluator.settings import Precision
+from evaluator.settings import Mode, Precision
 from evaluator.source.axes import as_overrides, axes_of
 from evaluator.source.constants import value_of
 
@@ -31,6 +31,7 @@ class Stored:
     solution: Solution
     problem: Problem
     precision: Precision
+    mode: Mode
     place: Place
 
     @property
@@ -38,17 +39,18 @@ class Stored:
         return self.problem.digest == self.solution.record.contest.problem_sha256
 
 
-def stored_in(graph: Captured, workspace: Path, fp32: Precision) -> list[Stored]:
+def stored_in(graph: Captured, workspace: Path, fp32: Precision, backward: bool = False) -> list[Stored]:
     """No two overlap, unless they are for the same problem. Larger ones win, then those verified at these constants."""
     with _without_guards(graph):
-        found = occurrences(graph.module, workspace)
+        found = occurrences(graph.module, workspace, backward)
     flow, candidates = Flow(graph), []
     for occurrence in found:
         solution, places = occurrence.solution, [_place(flow, nodes) for nodes in occurrence.places]
         precision = fp32 if solution.record.contest.precision in _FP32 else solution.record.contest.precision
         problem, fitted = solution.problem(), _at_examples(occurrence, graph)
-        problem = problem if fitted.digest == problem.digest else _as_region(fitted, precision)
-        candidates += [Stored(solution, problem, precision, place) for place in places if _is_sure(place)]
+        mode = solution.record.contest.mode if backward else "eval"
+        problem = problem if fitted.digest == problem.digest else as_region(fitted, precision, mode, backward)
+        candidates += [Stored(solution, problem, precision, mode, place) for place in places if _is_sure(place)]
 
     owners: dict[fx.Node, str] = {}
     chosen = []
@@ -79,10 +81,12 @@ def _is_sure(place: Place) -> bool:
     return bool(place.nodes) and all(symbol.hint != 1 or symbol.expr.is_number for symbol in symbols)
 
 
-def _as_region(problem: Problem, precision: Precision) -> Problem:
+def as_region(problem: Problem, precision: Precision, mode: Mode, backward: bool) -> Problem:
     """Under a name of its own, so that `prompt` and `submit` need no --set."""
-    text, count = re.subn(r"(?m)^JUDGED_WITH = \{.*\}$", judged_with(precision), problem.source)
-    text = text if count else f"{text}\n\n{judged_with(precision)}\n"
+    step = f'JUDGED_WITH = {{"precision": "{precision}", "mode": "{mode}", "backward": True}}'
+    line = step if backward else judged_with(precision)
+    text, count = re.subn(r"(?m)^JUDGED_WITH = \{.*\}$", line, problem.source)
+    text = text if count else f"{text}\n\n{line}\n"
     return Problem(name=problem_name(re.sub(r"_[0-9a-f]{6}$", "", problem.name), text), text=text)
 
 

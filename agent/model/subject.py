@@ -1,5 +1,6 @@
 """The model and its example calls. All trials run on copies, so the user's own model and inputs never change."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch._inductor import config as inductor_config
+from torch.utils._python_dispatch import _disable_current_modes
 
 from agent.graph.observation import autocast_type, clone_with_strides
 from agent.graph.regions_capture import temporary_compilation
@@ -28,8 +31,10 @@ class Subject:
         example_inputs: Any,
         keyword_inputs: Mapping[str, Any] | None = None,
         extra_examples: Sequence[Any] = (),
+        backward: bool = False,
     ) -> None:
-        self.model = _as_module(model)
+        """With `backward`, a call is a training step."""
+        self.model, self.backward = _as_module(model), backward
         self.name = type(model).__name__ if model is self.model else getattr(model, "__name__", "function").strip("<>")
         if not isinstance(extra_examples, list | tuple):
             raise UsageError("extra_examples must be a list, each of whose items is like example_inputs.")
@@ -44,6 +49,22 @@ class Subject:
         self.device = _one_device([*tensors_in(self.examples[0]), *self._parameters])
         self.autocast = autocast_type(self.device)
         self._private: dict[int, nn.Parameter] = {}
+        self._upstream: dict[Any, torch.Tensor] = {}
+
+    def trained(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """The parameters that need gradients, of the model or of a copy. Those in a function's closure are numbered."""
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        found = {id(each): each for each in tensors_in(model) if isinstance(each, nn.Parameter) and each.requires_grad}
+        return {names.get(key, f"parameter {number}"): each for number, (key, each) in enumerate(found.items())}
+
+    def upstream(self, number: int, output: torch.Tensor) -> torch.Tensor:
+        """A random gradient for an output, the same in every type."""
+        if (key := (number, output.shape, output.dtype)) not in self._upstream:
+            with _disable_current_modes():
+                generator = torch.Generator(output.device).manual_seed(number)
+                values = torch.randn(output.shape, generator=generator, device=output.device).bfloat16()
+                self._upstream[key] = torch.empty_like(output).copy_(values if output.ndim else values.sign())
+        return self._upstream[key]
 
     @property
     def is_training(self) -> bool:
@@ -72,7 +93,7 @@ class Subject:
             if type(tensor) is not nn.Parameter:  # such as a quantised one, which is more than its data
                 return tensor
             if change:
-                return nn.Parameter(change(self._spare(tensor).detach()), requires_grad=False)
+                return nn.Parameter(change(self._spare(tensor).detach()), self.backward and tensor.requires_grad)
             return self._spare(tensor)
 
         try:
@@ -83,9 +104,12 @@ class Subject:
             raise UsageError(f"The model can't be copied, and trials run on copies: {error}") from error
 
     def caller(self, model: nn.Module, example: int = 0, change: Change = torch.detach) -> "Caller":
-        inputs = duplicate(self.examples[example], lambda tensor: clone_with_strides(change(tensor)))
+        def own(tensor: torch.Tensor) -> torch.Tensor:
+            return clone_with_strides(change(tensor)).requires_grad_(self.backward and tensor.requires_grad)
+
+        inputs = duplicate(self.examples[example], own)
         # A function's closure can't be copied, so there the user's parameters are used, and the spares restore them.
-        pairs = [(own, self._spare(own)) for own in self._parameters if type(own) is nn.Parameter]
+        pairs = [(each, self._spare(each)) for each in self._parameters if type(each) is nn.Parameter]
         pristine = {id(used): kept for pair in pairs for used, kept in (pair, pair[::-1])}
         return Caller(self, model, inputs, Snapshot((model, inputs), pristine))
 
@@ -106,12 +130,15 @@ class Subject:
                 torch.random.fork_rng(devices=gpus),
                 torch.cuda.device(self.device if gpus else -1),
                 temporary_compilation(),
+                # Else compiled dropout draws other masks, and no gradient could be compared.
+                inductor_config.patch({"fallback_random": True} if self.backward else {}),
             ):
                 yield
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
             self._private.clear()
+            self._upstream.clear()
 
     def seed(self) -> None:
         on_gpu = self.device.type == "cuda"
@@ -131,9 +158,23 @@ class Caller:
     def __init__(self, subject: Subject, model: nn.Module, example: Example, snapshot: Snapshot) -> None:
         self.model, self.example = model, example
         self._subject, self._snapshot = subject, snapshot
+        inputs = {f"input {number}": each for number, each in enumerate(tensors_in(example)) if each.requires_grad}
+        self._leaves = inputs | subject.trained(model)
 
     def __call__(self, function: Model | None = None) -> Any:
-        """`function` stands in for the model, as its compiled form does."""
+        """`function` stands in for the model, as its compiled form does. A step gives the outputs and the gradients."""
+        if not self._subject.backward:
+            return self.forward(function)
+        with torch.enable_grad():
+            outputs = self.forward(function)
+        roots = [output for output in tensors_in(outputs) if output.requires_grad]
+        if not (roots and self._leaves):
+            raise UsageError("No output of the model needs a gradient, so it has no training step. Leave out backward.")
+        upstream = list(itertools.starmap(self._subject.upstream, enumerate(roots)))
+        found = torch.autograd.grad(roots, list(self._leaves.values()), upstream, allow_unused=True)
+        return outputs, {name: each for name, each in zip(self._leaves, found, strict=True) if each is not None}
+
+    def forward(self, function: Model | None = None) -> Any:
         (args, kwargs), subject = self.example, self._subject
         function = self.model if function is None else function
         if subject.autocast is None:
@@ -145,9 +186,9 @@ class Caller:
         """Returns whether the calls had changed anything."""
         return self._snapshot.restore()
 
-    def once(self, function: Model | None = None) -> None:
+    def once(self, function: Model | None = None, forward_only: bool = False) -> None:
         try:
-            self(function)
+            (self.forward if forward_only else self)(function)
         finally:
             self.reset()
 

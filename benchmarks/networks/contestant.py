@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from agent.model.backend import backend, replacements
-from agent.model.checking import Truth
-from agent.model.state import tensors_in
+from agent.model.checking import truth_of
 from agent.model.subject import Subject
 from agent.model.timings import Variant
 from benchmarks.networks.workloads import maker_of
@@ -45,6 +44,7 @@ class Contestant:
         else:
             self._compiled = torch.compile(self._workload.model, mode=compiler)
         self._queued_seconds, self._holds_the_gpu = 0.0, False
+        self._upstream: torch.Tensor | None = None
         tune_under(self._alone)
 
     def warm_up(self) -> dict[str, Any]:
@@ -54,15 +54,21 @@ class Contestant:
         first_result = time.perf_counter() - start - self._queued_seconds
         with holding(self.gpu, "shared"):
             self._holds_the_gpu = True
+            torch.cuda.reset_peak_memory_stats()  # tuning is over, and the CUDA graph is yet to be recorded
             for _ in range(_WARM_UP_CALLS):
                 self._call()
             torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # what stays is the weights, the inputs and the CUDA graph's pool
+            tensors = torch.cuda.max_memory_allocated()
+            torch.cuda.empty_cache()  # what stays is the weights, the inputs and the CUDA graph's pool
+            torch.cuda.reset_peak_memory_stats()
+            self._call()  # for what it needs outside that pool, such as the parameters' gradients
+            torch.cuda.synchronize()
         return {
             "gpu": self.gpu,
             "card": torch.cuda.get_device_name(),
             "first_result_s": first_result,
-            "memory_mib": torch.cuda.memory_reserved() >> 20,
+            "memory_mib": torch.cuda.max_memory_reserved() >> 20,
+            "tensors_mib": tensors >> 20,
             "replaced": dict(Counter(each.kernel for each in replacements() if each.replaced)),
             "left": [str(each) for each in replacements() if not each.replaced],
         }
@@ -78,12 +84,12 @@ class Contestant:
         return start.elapsed_time(end) / calls
 
     def objection(self) -> str:
-        """By the judge's tolerance against the whole network in float64. A training step has no kernels to check."""
-        if self._workload.trains:
-            return ""
-        subject = Subject(self._workload.model, self._workload.args, self._workload.kwargs)
+        """Against the whole network in a higher precision, as `optimize` checks it. In training, gradients too."""
+        subject = Subject(
+            self._workload.model, self._workload.args, self._workload.kwargs, backward=self._workload.trains
+        )
         with holding(self.gpu, "exclusive"), torch.no_grad():  # exclusive, since float64 takes much memory
-            objection = Truth(subject).objection(Variant(self._workload.model, self._compiled))
+            objection = truth_of(subject).objection(Variant(self._workload.model, self._compiled))
             torch.cuda.empty_cache()
         return objection
 
@@ -93,8 +99,15 @@ class Contestant:
         with torch.set_grad_enabled(workload.trains):
             output = self._compiled(*workload.args, **workload.kwargs)
             if workload.trains:
-                tensors_in(output)[0].float().square().mean().backward()
-                workload.model.zero_grad()
+                self._backpropagate(output)
+
+    def _backpropagate(self, output: torch.Tensor) -> None:
+        """From the loss, or else from one random gradient, so that no uncompiled loss is in the time."""
+        if output.ndim and self._upstream is None:
+            self._upstream = torch.randn_like(output)
+        output.backward(self._upstream)
+        for leaf in (*self._workload.model.parameters(), *self._workload.args):
+            leaf.grad = None
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

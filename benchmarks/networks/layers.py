@@ -69,6 +69,17 @@ class TriangleMultiplication(nn.Module):
         return self.values[2](mixed) * self.gates[2](pairs).sigmoid()
 
 
+class LossAlone(nn.Module):
+    """A language model returns its logits beside its loss, and then no compiler can avoid storing them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens, labels=tokens, use_cache=False).loss
+
+
 class UnmaskedBert(nn.Module):
     """When it is compiled, BertModel makes a mask even for unpadded text, which rules out fused attention."""
 

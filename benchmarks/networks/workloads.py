@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.networks.layers import TriangleMultiplication, UNet3d, UnmaskedBert, image_decoder
+from benchmarks.networks.layers import LossAlone, TriangleMultiplication, UNet3d, UnmaskedBert, image_decoder
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,15 @@ def _llama_decode(batch: int = 1) -> Workload:
 
 
 def _train_llama(batch: int = 4) -> Workload:
-    tokens = torch.randint(1000, (batch, 2048))
-    return Workload(_llama(4).train(), (tokens,), {"labels": tokens, "use_cache": False}, trains=True)
+    model = _llama(4)
+    return _training(Workload(LossAlone(model), (torch.randint(model.config.vocab_size, (batch, 2048)),)))
+
+
+def _train_triangle(batch: int = 1) -> Workload:
+    """It is a block inside a network, so its input needs a gradient too."""
+    workload = _triangle(batch)
+    workload.args[0].requires_grad_()
+    return _training(workload)
 
 
 def _training(workload: Workload) -> Workload:
@@ -109,6 +116,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "bert_1x128": partial(_bert, 128, batch=1),
     "train_convnext": lambda batch=64: _training(_timm("convnext_tiny", batch)),
     "train_unet3d": lambda batch=2: _training(_unet3d(batch)),
+    "train_triangle": _train_triangle,
     "train_llama": _train_llama,
 }
 _LIBRARIES = {"timm": _timm, "torchvision": _torchvision}

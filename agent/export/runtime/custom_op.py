@@ -1,4 +1,4 @@
-"""The one operator through which graphs call kernels. To a compiler it is opaque, and in a CUDA graph it is free."""
+"""The operator through which graphs call forward kernels. It is opaque to a compiler, and free in a CUDA graph."""
 
 import itertools
 from typing import Any
@@ -41,10 +41,16 @@ def _fake(key: str, tensors: Tensors, sizes: list[Any], frozen: bool) -> Tensors
 # One process may import several exported files, and fusewright too.
 _NAMESPACE = next(name for n in itertools.count() if not hasattr(getattr(torch.ops, name := f"fused{n}"), "run"))
 _LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
-_LIBRARY.define(
-    "run(str key, Tensor[] tensors, SymInt[] sizes, bool frozen) -> Tensor[]", tags=[torch.Tag.needs_exact_strides]
-)
-_LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
-_LIBRARY.impl("run", torch.library.fallthrough_kernel, "Autograd")  # it is placed only where no gradient is needed
-torch.library.register_fake(f"{_NAMESPACE}::run", _fake, lib=_LIBRARY)
-_OPERATOR = getattr(torch.ops, _NAMESPACE).run.default
+
+
+def define_operator(schema: str, run: Any, fake: Any = None, *tags: torch.Tag) -> Any:
+    """With a `fake` it is opaque, also to autograd. Without one, compilers and autograd see what `run` calls."""
+    name = _LIBRARY.define(schema, tags=[torch.Tag.needs_exact_strides, *tags])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+    if fake:
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_LIBRARY)
+    return getattr(getattr(torch.ops, _NAMESPACE), name).default
+
+
+_OPERATOR = define_operator("run(str key, Tensor[] tensors, SymInt[] sizes, bool frozen) -> Tensor[]", _run, _fake)

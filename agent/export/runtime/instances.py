@@ -44,6 +44,7 @@ class Instance:
             name: own[renamed.get(name, name)] for name in block.free_weights if renamed.get(name, name) in own
         }
         self._orders = {name: memory_order(partner.stride()) for name, partner in self._partners.items()}
+        self._own_names = {name: renamed.get(name, name) for name in self._partners}
         self._frozen = False
         self._remember()
 
@@ -65,14 +66,35 @@ class Instance:
             finally:
                 for name, data in idle.items():
                     self._partners[name].data = data
-                for attributes, remembered in self._attributes:
-                    attributes.clear()
-                    attributes.update(_copied(remembered))
+                self._forget()
+
+    def conformed(self, name: int | str, tensor: torch.Tensor) -> torch.Tensor:
+        """An input or a weight, as the module was given it when it was verified."""
+        if isinstance(name, int):
+            return _as_verified(tensor, self._block.signature.layouts[name])
+        if name not in self._partners:
+            return tensor
+        return in_order(tensor.reshape(self._partners[name].shape), self._orders[name])
+
+    def tracked(self, inputs: Sequence[torch.Tensor], weights: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        """A call that autograd can follow, back to these very inputs and weights. They must be `conformed`."""
+        own = {self._own_names[name]: weight for name, weight in weights.items() if name in self._partners}
+        arguments = tuple(self._block.signature.arguments(inputs))
+        with self._lock:
+            try:
+                return tensors_in(torch.func.functional_call(self._module, own, arguments))
+            finally:
+                self._forget()
+
+    def _forget(self) -> None:
+        for attributes, remembered in self._attributes:
+            attributes.clear()
+            attributes.update(_copied(remembered))
 
     def _bind(self, weights: dict[str, torch.Tensor]) -> None:
         for name in weights.keys() & self._partners.keys():
             partner = self._partners[name]
-            partner.data = _ordinary(in_order(weights[name].reshape(partner.shape), self._orders[name]))
+            partner.data = _ordinary(self.conformed(name, weights[name]))
             torch.autograd.graph.increment_version(partner)
 
     def _call(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -23,6 +23,7 @@ class Kernel:
     tolerance: float  # of the check at first use: relative, in norm
     any_stream: bool = True  # else it can launch only on a GPU's default stream
     when_compiled: bool = True  # else torch.compile is faster without it
+    backward: bool = False  # it was verified as a training step, and serves only where gradients are needed
 
     @property
     def name(self) -> str:

@@ -27,11 +27,12 @@ _STALL_CYCLES = 40_000_000  # about 20 ms
 LAUNCHERS: dict[str, "Launcher"] = {}
 
 
-def launcher_of(kernel: Kernel, device: torch.device) -> "Launcher":
+def launcher_of(kernel: Kernel, device: torch.device, kind: "type[Launcher] | None" = None) -> "Launcher":
     """Its key is in the graph, so torch.compile's caches tell one kernel from another."""
-    content = repr((kernel.signature, kernel.source, kernel.tf32, kernel.any_stream, device))
+    kind = kind or Launcher
+    content = repr((kernel.signature, kernel.source, kernel.tf32, kernel.any_stream, device, kind.__name__))
     key = f"{kernel.name}-{hashlib.sha256(content.encode()).hexdigest()[:16]}"
-    return LAUNCHERS.get(key) or LAUNCHERS.setdefault(key, Launcher(key, kernel, device))
+    return LAUNCHERS.get(key) or LAUNCHERS.setdefault(key, kind(key, kernel, device))
 
 
 def build_side_by_side(launchers: set["Launcher"]) -> None:
@@ -61,23 +62,23 @@ class Launcher:
         try:
             with apart_from_caller(self.device), self._on_device():
                 inputs, weights = self._example_inputs(), self._example_weights()
-                wanted = self.block.run(inputs, weights)
-                if not self._is_near(self._instance(inputs, weights), wanted):
+                wanted = self._wanted(inputs, weights)
+                if not self._is_near(self._computed(inputs, weights), wanted):
                     return "the kernel is wrong on this machine, in its check at first use"
                 if self.device.type == "cuda" and self._any_stream:
                     self._any_stream = self._is_near(self._on_another_stream(inputs, weights), wanted)
         except Exception as error:
-            return _failure(error)
+            return failure_of(error)
         return ""
 
     def first_call(self) -> Callable[[], None]:
         """For another thread. Whatever draws random numbers happens now."""
         with apart_from_caller(self.device), self._on_device():
-            instance, inputs, weights = self._instance, self._example_inputs(), self._example_weights()
+            _, inputs, weights = self._instance, self._example_inputs(), self._example_weights()
 
         def call() -> None:
             with self._on_device(), torch.no_grad():
-                instance(inputs, weights)
+                self._computed(inputs, weights)
 
         return call
 
@@ -110,11 +111,11 @@ class Launcher:
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # as when it can't be built for this size
-                    reason = _failure(error)
+                    reason = failure_of(error)
             if reason:
                 self._warn(reason)
                 outputs = self.block.run(inputs, weights)
-            return self._separate(outputs, [*inputs, *weights.values()])
+            return separated(outputs, self.block.pattern.output_orders, [*inputs, *weights.values()])
 
     @cached_property
     def _instance(self) -> Instance:
@@ -144,14 +145,11 @@ class Launcher:
                 return f"the kernel was verified for other values of {name}"
         return ""
 
-    def _separate(self, outputs: Tensors, given: Tensors) -> Tensors:
-        """An operator's results have the layouts that it declared, and share no memory."""
-        taken, results = {tensor.untyped_storage()._cdata for tensor in given}, []
-        for output, order in zip(outputs, self.block.pattern.output_orders, strict=True):
-            output = in_order(output.clone() if output.untyped_storage()._cdata in taken else output, order)
-            taken.add(output.untyped_storage()._cdata)
-            results.append(output.as_strided(output.shape, dense_strides(output.shape, order)))
-        return results
+    def _wanted(self, inputs: Tensors, weights: Weights) -> Tensors:
+        return self.block.run(inputs, weights)
+
+    def _computed(self, inputs: Tensors, weights: Weights) -> Tensors:
+        return self._instance(inputs, weights)
 
     def _example_inputs(self) -> Tensors:
         signature = self.kernel.signature
@@ -174,7 +172,7 @@ class Launcher:
         with torch.cuda.stream(stream):
             torch.cuda._sleep(_STALL_CYCLES)
             torch._foreach_copy_(late, inputs)
-            outputs = self._instance(late, weights)
+            outputs = self._computed(late, weights)
         torch.cuda.synchronize()
         return outputs
 
@@ -203,6 +201,16 @@ def warn_of_fallback(region: str, reason: str) -> None:
     warnings.warn(f"Running the original code of {region}, because {reason}.", FallbackWarning, stacklevel=1)
 
 
+def separated(outputs: Tensors, orders: Sequence[list[int]], given: Tensors) -> Tensors:
+    """An operator's results have the layouts that it declared, and share no memory."""
+    taken, results = {tensor.untyped_storage()._cdata for tensor in given}, []
+    for output, order in zip(outputs, orders, strict=True):
+        output = in_order(output.clone() if output.untyped_storage()._cdata in taken else output, order)
+        taken.add(output.untyped_storage()._cdata)
+        results.append(output.as_strided(output.shape, dense_strides(output.shape, order)))
+    return results
+
+
 def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):
@@ -210,7 +218,7 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
     return strides
 
 
-def _failure(error: Exception) -> str:
+def failure_of(error: Exception) -> str:
     return f"the kernel does not build or run here ({type(error).__name__}: {str(error).strip()[-300:]})"
 
 

@@ -19,6 +19,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from agent.export.runtime.kernels import Kernel
 from agent.export.runtime.launchers import launcher_of, warn_of_fallback
 from agent.export.runtime.splicing import Decision, splice
+from agent.export.runtime.step_matching import has_gradients
 
 _DYNAMO_SETTINGS = {"recompile_limit": 64, "skip_nnmodule_hook_guards": False, "suppress_errors": True}
 _NOT_FOUND = "it does not compute what any of the kernels was verified against"
@@ -60,7 +61,8 @@ def _patch_forward(owner: nn.Module, kernels: Sequence[Kernel], frozen: bool, wa
     shared = (each for each in _PATCHES if (each.original, each.kernels, each.frozen) == (original, all_kernels, False))
     if frozen or not (patched := next(shared, None)):  # graphs take weights as inputs, so equal modules share them
         patched = _Patch(original, all_kernels, frozen)
-    number, decisions = _PATCHES.index(patched), list[Decision]()
+    number = str(_PATCHES.index(patched))  # with dynamic=True, Dynamo would make a symbol of an int
+    decisions = list[Decision]()
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -93,7 +95,7 @@ class _Patch:
         _PATCHES.append(self)
 
     def call(self, module: nn.Module, args: Any, kwargs: Any, warned: set[str], latest: list[Decision]) -> Any:
-        if reason := _objection_to_capture(module, [*args, *kwargs.values()]):
+        if reason := _objection_to_capture(module, [*args, *kwargs.values()], self.kernels):
             latest.clear()
             _warn_once([(type(module).__name__, reason)], warned)
             return self.original(module, *args, **kwargs)
@@ -149,13 +151,14 @@ class _DynamoSettings:
 _dynamo_settings = _DynamoSettings()
 
 
-def _objection_to_capture(module: nn.Module, arguments: list[Any]) -> str:
+def _objection_to_capture(module: nn.Module, arguments: list[Any], kernels: list[Kernel]) -> str:
     if torch.compiler.is_exporting():
         return _NOT_EXPORTED
     traced = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or fx.Proxy in map(type, arguments)
     if traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "it is being traced or transformed"
-    if torch.is_grad_enabled() and module.training and any(weight.requires_grad for weight in module.parameters()):
+    trains = torch.is_grad_enabled() and module.training and any(each.requires_grad for each in module.parameters())
+    if trains and not any(kernel.backward for kernel in kernels):
         return "gradients are needed (call the model in eval mode, under torch.no_grad())"
     return ""
 
@@ -165,6 +168,8 @@ def _fallbacks(decisions: list[Decision], training: bool, kernels: list[Kernel],
         in_use = {each.kernel for each in decisions if each.replaced}  # what only resembles these is no news
         missed = [each for each in decisions if each.unexpected or each.kernel not in in_use]
         return [(each.region, each.reason) for each in missed if each.reason != _STEPS_ASIDE]
+    if not torch.is_grad_enabled() and all(kernel.backward for kernel in kernels):  # as in validation
+        return []
     if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         return [(name, f"under autocast {_NOT_FOUND}")]
     in_other_mode = training and not any(kernel.signature.training for kernel in kernels)
@@ -179,9 +184,9 @@ def _warn_once(fallbacks: list[tuple[str, str]], warned: set[str]) -> None:
 
 
 @torch.compiler.assume_constant_result
-def _splice_before_backend(number: int) -> bool:
+def _splice_before_backend(number: str) -> bool:
     """Runs while Dynamo traces."""
-    output, patched = InstructionTranslator.current_tx().output, _PATCHES[number]
+    output, patched = InstructionTranslator.current_tx().output, _PATCHES[int(number)]
     backend: Any = output.compiler_fn
     spliced = getattr(backend, "spliced", [])
     if output.export or torch.compiler.is_exporting():
@@ -191,7 +196,8 @@ def _splice_before_backend(number: int) -> bool:
         def splicing(graph: fx.GraphModule, inputs: Any) -> Any:
             kernels = [(kernel, "" if kernel.when_compiled else _STEPS_ASIDE) for kernel in patched.kernels]
             decisions = splice(graph, kernels, patched.frozen)
-            _warn_once(_fallbacks(decisions, False, patched.kernels, "the model"), patched.warned_when_compiled)
+            if decisions or has_gradients(graph) or not all(kernel.backward for kernel in patched.kernels):
+                _warn_once(_fallbacks(decisions, False, patched.kernels, "the model"), patched.warned_when_compiled)
             return backend(graph, inputs)
 
         vars(splicing)["spliced"] = [*spliced, patched.kernels]

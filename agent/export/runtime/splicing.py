@@ -11,6 +11,8 @@ from torch import fx
 from agent.export.runtime.custom_op import call_operator, operand_names
 from agent.export.runtime.kernels import Kernel, architecture_of
 from agent.export.runtime.launchers import Launcher, build_side_by_side, launcher_of
+from agent.export.runtime.step_matching import has_gradients
+from agent.export.runtime.step_splicing import StepSplicer
 from agent.graph.capture import tensors_in
 from agent.graph.dataflow import example_of
 from agent.graph.matching import NEAR_MISS, OTHER_SIZES, Match, Matcher
@@ -46,49 +48,83 @@ def devices_in(module: fx.GraphModule) -> set[torch.device]:
     }
 
 
+def graphs_in(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """The graph, and those of the functions that it calls with activation checkpointing."""
+    calls = (node for node in module.graph.nodes if getattr(node.target, "__name__", "") == "tag_activation_checkpoint")
+    bodies = dict.fromkeys(getattr(module, call.args[0].target) for call in calls)
+    return [module, *(graph for body in bodies for graph in graphs_in(body))]
+
+
 def splice(
     module: fx.GraphModule, kernels: Sequence[tuple[Kernel, str]], frozen: bool, any_stream: bool = False
 ) -> list[Decision]:
     """Each kernel comes with the caller's objection to it, if any. The larger region wins, then the earlier kernel."""
-    if not kernels:
-        return []
-    matcher, found, decisions = Matcher(module), [], []
+    steps, others = ([pair for pair in kernels if pair[0].backward == backward] for backward in (True, False))
+    decisions = []
+    for graph in graphs_in(module):
+        if steps and has_gradients(graph):
+            decisions += _splice_with(StepSplicer(graph), graph, steps, any_stream)
+        if others:
+            decisions += _splice_with(_ForwardSplicer(graph, frozen), graph, others, any_stream)
+    return decisions
+
+
+class _ForwardSplicer:
+    launchers = Launcher
+
+    def __init__(self, module: fx.GraphModule, frozen: bool) -> None:
+        self.matcher, self._frozen = Matcher(module), frozen
+        self._chosen: dict[int, Launcher] = {}
+
+    def find(self, launcher: Launcher) -> list[Match]:
+        return self.matcher.find(launcher.block)
+
+    def prepare(self, launcher: Launcher, match: Match) -> str:
+        self._chosen[id(match)] = launcher
+        if self._frozen:
+            _freeze(launcher, match)
+        return ""
+
+    def stand_in(self, match: Match, operands: dict[int | str, Any], shapes: list[list[Any]]) -> Any:
+        return call_operator(self._chosen[id(match)], operands, shapes, self._frozen)
+
+
+def _splice_with(
+    splicer: Any, module: fx.GraphModule, kernels: Sequence[tuple[Kernel, str]], any_stream: bool
+) -> list[Decision]:
+    found, decisions = [], []
     for device, (kernel, objection) in itertools.product(devices_in(module), kernels):
         if (device.type == "cuda") == kernel.architecture.startswith("sm_"):
-            launcher = launcher_of(kernel, device)
+            launcher = launcher_of(kernel, device, splicer.launchers)
             try:
-                found += [(launcher, _qualified(match, launcher, objection)) for match in matcher.find(launcher.block)]
+                found += [(launcher, _qualified(match, launcher, objection)) for match in splicer.find(launcher)]
             except Exception as error:  # one problem that can't be traced must not fail the user's compile
                 reason = f"its problem can't be traced here ({type(error).__name__}: {str(error).strip()[:200]})"
                 decisions.append((-1, Decision(kernel.name, "the model", str(kernel.signature), reason)))
     found.sort(key=lambda pair: (bool(pair[1].objection), pair[1].objection == NEAR_MISS, -len(pair[1].terms)))
     build_side_by_side({launcher for launcher, match in found if not match.objection})
 
-    chosen: dict[int, Launcher] = {}
     matches, taken, explained = [], set[Term](), set[Term]()
     for launcher, match in found:
         if not match.terms.isdisjoint(taken) or (match.objection and not match.terms.isdisjoint(explained)):
             continue
-        fault = "" if match.objection else launcher.fault
-        if any_stream and not (match.objection or fault or launcher.any_stream):
-            fault = "the kernel can launch only on the default stream, and so not in a CUDA graph"
+        fault = "" if match.objection else _fault(launcher, any_stream) or splicer.prepare(launcher, match)
         reason, unexpected = match.objection or fault, bool(fault) or match.objection.startswith(OTHER_SIZES)
         decisions.append(
             (match.position, Decision(launcher.kernel.name, match.place, match.shapes, reason, unexpected))
         )
         (explained if reason else taken).update(match.terms)
         if not reason:
-            chosen[id(match)] = launcher
             matches.append(match)
-            if frozen:
-                _freeze(launcher, match)
-
-    def stand_in(match: Match, operands: dict[int | str, Any], shapes: list[list[Any]]) -> Any:
-        return call_operator(chosen[id(match)], operands, shapes, frozen)
-
     if matches:
-        replace_matches(module, matcher.flow, matches, stand_in)
+        replace_matches(module, splicer.matcher.flow, matches, splicer.stand_in)
     return [decision for _, decision in sorted(decisions, key=lambda pair: pair[0])]
+
+
+def _fault(launcher: Launcher, any_stream: bool) -> str:
+    if any_stream and not (launcher.fault or launcher.any_stream):
+        return "the kernel can launch only on the default stream, and so not in a CUDA graph"
+    return launcher.fault
 
 
 def _qualified(match: Match, launcher: Launcher, objection: str) -> Match:
