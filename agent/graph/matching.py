@@ -15,7 +15,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from agent.graph.blocks import Block, Dim, Layout, memory_order, type_name
+from agent.graph.capture import tensors_in
 from agent.graph.dataflow import Dataflow, Holder, example_of, is_size_query, without_views
 from agent.graph.skeletons import Skeleton, SkeletonSearch
 from agent.graph.terms import Size, Term, Value, hint, is_unit, terms_under
@@ -30,6 +31,7 @@ from agent.graph.terms import Size, Term, Value, hint, is_unit, terms_under
 _MOST_SKELETONS, _MOST_COMBINATIONS, _MOST_RUNS = 8, 1024, 12
 _HEAVY = ("matmul", "convolution", "aten.scaled_dot_product_attention")
 _INSTANCE_NORMS = (torch.nn.functional.instance_norm, torch.instance_norm)
+_SUMS = (operator.add, torch.add, "add")
 _MOST_STEPS_FROM_NORM = 4  # as through dropout, an activation and a pool
 OTHER_SIZES = "its shapes are not those that were verified"
 NEAR_MISS = "it has the same operators, but other settings, types or shapes"
@@ -43,7 +45,7 @@ class Arrangement:
     order: tuple[int, ...]
     shape: tuple[Size, ...]
     in_layout: bool = True
-    restored: tuple[int, ...] = ()  # the order in memory to give it first, where an instance norm dropped that
+    restored: tuple[int, ...] = ()  # the order in memory to give it first, where it has another only by chance
 
 
 @dataclass(frozen=True)
@@ -296,12 +298,10 @@ def _input_arrangements(holders: list[Holder], layout: Layout) -> list[Arrangeme
         sizes, strides = list(tensor.shape), list(map(hint, tensor.stride()))
         dims = [dim for dim in memory_order(strides) if not is_unit(sizes[dim])]
         if layout.is_dense and tensor.dtype == layout.dtype:
-            places = memory_order(layout.stride)
-            for groups in sorted(_groupings(dims, sizes, [layout.dims[place] for place in places]), key=_irregularity):
-                ordered = [groups[places.index(place)] for place in range(len(places))]
-                order = [*itertools.chain(*ordered), *(dim for dim in range(tensor.ndim) if dim not in dims)]
-                shape = tuple(math.prod(sizes[dim] for dim in group) for group in ordered)
-                by_memory.append(Arrangement(holder, tuple(order), shape))
+            by_memory += _in_order(holder, dims, layout)
+            if _has_contiguous_addend(holder.node):
+                as_contiguous = _in_order(holder, sorted(dims), layout)[:2]
+                restored += [replace(each, restored=tuple(range(tensor.ndim))) for each in as_contiguous]
         if tensor.ndim == len(layout.shape):
             as_it_is = (holder, tuple(range(tensor.ndim)), tuple(sizes))
             if not layout.is_dense:
@@ -311,6 +311,35 @@ def _input_arrangements(holders: list[Holder], layout: Layout) -> list[Arrangeme
             else:
                 as_they_are.append(Arrangement(*as_it_is, _lies_as(tensor, layout)))
     return restored + by_memory[:4] + as_they_are
+
+
+def _in_order(holder: Holder, dims: list[int], layout: Layout) -> list[Arrangement]:
+    """The ways to make the block's input of these dimensions, which lie in memory in this order."""
+    sizes, places, arrangements = list(holder.tensor.shape), memory_order(layout.stride), []
+    for groups in sorted(_groupings(dims, sizes, [layout.dims[place] for place in places]), key=_irregularity):
+        ordered = [groups[places.index(place)] for place in range(len(places))]
+        order = [*itertools.chain(*ordered), *(dim for dim in range(len(sizes)) if dim not in dims)]
+        shape = tuple(math.prod(sizes[dim] for dim in group) for group in ordered)
+        arrangements.append(Arrangement(holder, tuple(order), shape))
+    return arrangements
+
+
+def _has_contiguous_addend(node: fx.Node) -> bool:
+    """Whether it is a sum that is not contiguous only because an addend in another layout came first.
+
+    One transposed input passes its layout down a whole chain of residuals in that way."""
+
+    def is_in_order(tensor: torch.Tensor, dims: range) -> bool:
+        strides = [hint(tensor.stride(dim)) for dim in dims if not is_unit(tensor.shape[dim])]
+        return strides == sorted(strides, reverse=True)
+
+    addends = tensors_in([example_of(source) for source in node.all_input_nodes]) if node.target in _SUMS else []
+    return any(
+        sum(not is_unit(size) for size in addend.shape) > 1
+        and is_in_order(addend, range(-addend.ndim, 0))
+        and not is_in_order(example_of(node), range(-addend.ndim, 0))
+        for addend in addends
+    )
 
 
 def _lies_as(tensor: Any, layout: Layout) -> bool:

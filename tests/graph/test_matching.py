@@ -310,3 +310,16 @@ def test_channels_last_is_kept_past_an_instance_norm():
     first, second = (node for node in interpreter.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
     assert interpreter.env[second.args[1][0]].data_ptr() == interpreter.env[first][0].data_ptr()
     assert Spliced(three_stages, kernel).check(x) == 1
+
+
+def test_a_transposed_residual_counts_as_contiguous_like_its_other_addend():
+    kernel = kernel_for("", "return x + x.softmax(1)", "torch.randn(10, 3)")
+
+    def two_layers(x, positions):
+        x = x.transpose(1, 2) + positions
+        x = x + x.softmax(2)
+        return x + x.softmax(2)
+
+    x = torch.randn(2, 3, 5)
+    assert Spliced(two_layers, kernel).check(x, torch.randn(5, 3)) == 2
+    assert Spliced(two_layers, kernel).check(x, torch.randn(3)) == 1  # a bias has no layout to offer
