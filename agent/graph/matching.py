@@ -79,6 +79,8 @@ class Match:
 
 
 class Matcher:
+    refuses_gradients = True  # blocks have no backward pass, unless a subclass says so
+
     def __init__(self, module: fx.GraphModule, may_fix_sizes: bool = True) -> None:
         """With `may_fix_sizes`, a block of one size matches a dynamic graph that has that size now, by a guard."""
         self.flow = Dataflow(module)
@@ -208,7 +210,7 @@ class Matcher:
         if not all(each.in_layout for each in operands.values()):
             return "its inputs' memory layouts are not those that were verified"
         holders = [holder for _, holder in outputs if holder]
-        if any(example_of(holder.node).requires_grad for holder in holders):
+        if self.refuses_gradients and any(example_of(holder.node).requires_grad for holder in holders):
             return "gradients are needed (call the model under torch.no_grad())"
         if any(self._overwrites_what_is_used(holder) for holder in holders):
             return "it writes its result over a tensor that is used elsewhere"
