@@ -32,6 +32,7 @@ _MOST_SKELETONS, _MOST_COMBINATIONS, _MOST_RUNS = 8, 1024, 12
 _HEAVY = ("matmul", "convolution", "aten.scaled_dot_product_attention")
 _INSTANCE_NORMS = (torch.nn.functional.instance_norm, torch.instance_norm)
 _SUMS = (operator.add, torch.add, "add")
+_READ_NO_VALUES = ("new_zeros", "new_ones", "new_full", "new_empty")  # so the compiler drops their input as dead code
 _MOST_STEPS_FROM_NORM = 4  # as through dropout, an activation and a pool
 OTHER_SIZES = "its shapes are not those that were verified"
 NEAR_MISS = "it has the same operators, but other settings, types or shapes"
@@ -255,6 +256,7 @@ class Matcher:
             for holder in holders
             for user in holder.node.users
             if user not in nodes and not is_size_query(user) and (user, holder.node) not in self.flow.stale_uses
+            if user.target not in _READ_NO_VALUES
         ]
         return any(
             term.op in _HEAVY for term in terms_under(exposed, lambda t: without_views(t) not in terms - outputs)

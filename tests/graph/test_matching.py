@@ -323,3 +323,13 @@ def test_a_transposed_residual_counts_as_contiguous_like_its_other_addend():
     x = torch.randn(2, 3, 5)
     assert Spliced(two_layers, kernel).check(x, torch.randn(5, 3)) == 2
     assert Spliced(two_layers, kernel).check(x, torch.randn(3)) == 1  # a bias has no layout to offer
+
+
+def test_a_new_tensor_like_an_inner_result_is_no_use_of_it():
+    kernel = kernel_for("", "return (x @ x).relu()", "torch.randn(3, 3)")
+
+    def with_zeros(x):
+        product = x @ x
+        return product.relu(), product.new_zeros(3)
+
+    assert Spliced(with_zeros, kernel).check(torch.randn(3, 3)) == 1
