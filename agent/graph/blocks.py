@@ -50,6 +50,10 @@ class Layout:
         like = torch.empty_strided(self.shape, self.stride, device="meta")
         return like.permute(memory_order(like.stride())).is_contiguous()
 
+    @cached_property
+    def is_contiguous(self) -> bool:
+        return torch.empty_strided(self.shape, self.stride, device="meta").is_contiguous()
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -87,6 +91,7 @@ class Pattern:
     outputs: list[Value | None]  # None for one that is no work of the block's, such as an input handed back
     output_orders: list[list[int]]  # each one's dimensions, outermost in memory first
     output_types: list[torch.dtype]
+    updated: list[int]  # the inputs that it changes in place, and then computes its outputs from
 
     @cached_property
     def used(self) -> set[int | str]:
@@ -208,10 +213,16 @@ class Block:
             given = dict[int | str, torch.Tensor]([*enumerate(inputs), *weights.items()])
             leaves = {value_of(tensor).term: name for name, tensor in given.items()}
             outputs = self.run(inputs, weights)
-        has_effects = set(canonical.writes) & set(map(canonical.storage, given.values()))  # then it matches nothing
-        values = [
-            value if value and value.term.operands and not has_effects else None for value in map(value_of, outputs)
+        values = [value if value and value.term.operands else None for value in map(value_of, outputs)]
+        computed = terms_under(value.term for value in values if value)
+        written = [name for name, tensor in given.items() if canonical.storage(tensor) in canonical.writes]
+        returned = set(map(canonical.storage, outputs))
+        updated = [
+            number
+            for number, tensor in enumerate(inputs)
+            if number in written and value_of(tensor).term in computed and canonical.storage(tensor) not in returned
         ]
-        return Pattern(
-            leaves, values, [memory_order(output.stride()) for output in outputs], [output.dtype for output in outputs]
-        )
+        if written:  # then it matches nothing
+            values = [None] * len(values)
+        orders = [memory_order(output.stride()) for output in outputs]
+        return Pattern(leaves, values, orders, [output.dtype for output in outputs], updated)
