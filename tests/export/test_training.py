@@ -129,11 +129,11 @@ def test_frozen_parameters():
     assert train_alike(*pair(plain), needs_input=False) == (4, 4)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_checkpointing_runs_the_forward_pass_again(dynamic):
+@pytest.mark.parametrize(("compiler", "dynamic"), [("aot_eager", False), ("aot_eager", True), (None, False)])
+def test_checkpointing_runs_the_forward_pass_again(compiler, dynamic):
     plain = Network(call=lambda layer, x: checkpoint(layer.gated, x, use_reentrant=False))
     kernel = step_kernel(forward="x * self.linear(x).sigmoid()", call="Gate.apply(x, self.linear.weight)")
-    assert train_alike(*pair(plain, kernel, "aot_eager", dynamic=dynamic), kernel=kernel) == (8, 4)
+    assert train_alike(*pair(plain, kernel, compiler, dynamic=dynamic), kernel=kernel) == (8, 4)
 
 
 def test_autocast():

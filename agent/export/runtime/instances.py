@@ -45,6 +45,8 @@ class Instance:
         }
         self._orders = {name: memory_order(partner.stride()) for name, partner in self._partners.items()}
         self._own_names = {name: renamed.get(name, name) for name in self._partners}
+        for name in self._partners.keys() & block.pattern.used:  # each call brings these, so they need no memory
+            self._partners[name].data = self._partners[name].new_zeros(()).expand(self._partners[name].shape)
         self._frozen = False
         self._remember()
 

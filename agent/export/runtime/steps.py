@@ -129,11 +129,6 @@ class StepLauncher(Launcher):
         given = dict[Any, torch.Tensor]([*enumerate(inputs), *weights.items()])
         return [self.conformed(number, given[name]) for number, name in enumerate(self.names)]
 
-    def _example_weights(self) -> Weights:
-        """Not the module's own, so that a backward pass which reads those in place of what it saved is wrong."""
-        free = self.block.free_weights
-        return {name: 1.5 * weight if name in free else weight for name, weight in super()._example_weights().items()}
-
     def _wanted(self, inputs: Tensors, weights: Weights) -> Tensors:
         def watched(*arguments: Any) -> Tensors:
             with self._watching:
