@@ -1,6 +1,7 @@
 """The operator through which graphs call forward kernels. It is opaque to a compiler, and free in a CUDA graph."""
 
 import itertools
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,8 +16,32 @@ def operand_names(block: Block) -> list[int | str]:
 
 
 def call_operator(launcher: Launcher, operands: dict[int | str, Any], shapes: list[list[Any]], frozen: bool) -> Any:
-    tensors = [operands[name] for name in operand_names(launcher.block)]
-    return _OPERATOR(launcher.key, tensors, list(itertools.chain(*shapes)), frozen)
+    updated, sizes = launcher.block.pattern.updated, list(itertools.chain(*shapes))
+    tensors = [operands[name] for name in operand_names(launcher.block) if name not in updated]
+    if not updated:
+        return _OPERATOR(launcher.key, tensors, sizes, frozen)
+    results = _updating(len(shapes))(launcher.key, tensors, [operands[number] for number in updated], sizes, frozen)
+    return results if len(shapes) > 1 else [results]
+
+
+@cache
+def _updating(outputs: int) -> Any:
+    """Compilers accept an operator that writes to its arguments only if it has a fixed number of results."""
+
+    def run(key: str, tensors: Tensors, updated: Tensors, sizes: list[int], frozen: bool) -> Any:
+        block, read, written = LAUNCHERS[key].block, iter(tensors), iter(updated)
+        tensors = [next(written if name in block.pattern.updated else read) for name in operand_names(block)]
+        torch.autograd.graph.increment_version(updated)
+        return as_declared(_run(key, tensors, sizes, frozen))
+
+    def fake(key: str, tensors: Tensors, updated: Tensors, sizes: list[Any], frozen: bool) -> Any:
+        return as_declared(_fake(key, updated, sizes, frozen))
+
+    def as_declared(results: Tensors) -> Any:
+        return tuple(results) if outputs > 1 else results[0]
+
+    arguments = "str key, Tensor[] tensors, Tensor(a!)[] updated, SymInt[] sizes, bool frozen"
+    return define_operator(f"update{outputs}({arguments}) -> ({', '.join(['Tensor'] * outputs)})", run, fake)
 
 
 def _run(key: str, tensors: Tensors, sizes: list[int], frozen: bool) -> Tensors:

@@ -101,7 +101,12 @@ class Instance:
 
     def _call(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         signature = self._block.signature
-        return tensors_in(self._module(*signature.arguments(list(map(_as_verified, inputs, signature.layouts)))))
+        given = list(map(_as_verified, inputs, signature.layouts))
+        outputs = tensors_in(self._module(*signature.arguments(given)))
+        for number in self._block.pattern.updated:
+            if given[number] is not inputs[number]:
+                inputs[number].copy_(given[number])
+        return outputs
 
     def _remember(self) -> None:
         self._attributes = [(vars(module), _copied(vars(module))) for module in self._module.modules()]

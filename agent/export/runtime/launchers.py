@@ -146,10 +146,15 @@ class Launcher:
         return ""
 
     def _wanted(self, inputs: Tensors, weights: Weights) -> Tensors:
-        return self.block.run(inputs, weights)
+        return self._with_updates(self.block.run, inputs, weights)
 
     def _computed(self, inputs: Tensors, weights: Weights) -> Tensors:
-        return self._instance(inputs, weights)
+        return self._with_updates(self._instance, inputs, weights)
+
+    def _with_updates(self, run: Callable[[Tensors, Weights], Tensors], inputs: Tensors, weights: Weights) -> Tensors:
+        updated = self.block.pattern.updated
+        inputs = [each.clone() if number in updated else each for number, each in enumerate(inputs)]
+        return [*run(inputs, weights), *(inputs[number] for number in updated)]
 
     def _example_inputs(self) -> Tensors:
         signature = self.kernel.signature
