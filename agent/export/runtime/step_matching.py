@@ -72,21 +72,12 @@ class StepBlock(Block):
 class StepMatcher(Matcher):
     """Finds `StepBlock`s where gradients are needed."""
 
+    refuses_gradients = False
+
     def __init__(self, module: fx.GraphModule, **options: Any) -> None:
         with _marked(norms := list(filter(_is_sole_updater, module.graph.nodes))):
             super().__init__(module, **options)
         self._norms = set(norms)
-
-    def _objection(self, block: Block, operands: Any, outputs: Any, *rest: Any) -> str:
-        """As if no gradient were needed."""
-        examples = {holder.node: example_of(holder.node) for _, holder in outputs if holder}
-        try:
-            for node, example in examples.items():
-                node.meta["example_value"] = example.detach()
-            return super()._objection(block, operands, outputs, *rest)
-        finally:
-            for node, example in examples.items():
-                node.meta["example_value"] = example
 
     def hand_over_statistics(self, match: Match) -> None:
         """The kernel updates them now. A norm stays in the graph if its result is also used elsewhere."""

@@ -49,6 +49,8 @@ class StepSplicer:
         return call_step(self._plans[id(match)], operands, shapes)
 
     def _objection(self, launcher: StepLauncher, match: Match) -> str:
+        if launcher.block.pattern.updated:
+            return "it overwrites an input, which only a forward kernel may do"
         needs = _needs(launcher, match)
         if not any(needs) or redirects_gradients(self.matcher.flow, match):
             return "a gradient is stopped in it, as by detach() or no_grad()"
