@@ -29,6 +29,8 @@ def export(
         wanted = filters(given) | {"device": venue.machine(options.device).device}
         solution = load_solution(Leaderboard(options.workspace).one(name, **wanted))
         solution.check_export(Path(name).expanduser(), output)
+        if as_repository and solution.record.contest.backward:
+            raise UsageError("A training solution can't be a kernel repository. Export it as one file.")
         done = exporting.export(venue, solution, [_overrides(text, solution) for text in shapes], options, tell)
         if as_repository:
             usage = f"Its layer is {write_repository(output, done.text, solution, venue)}."
