@@ -111,7 +111,7 @@ def measure_sweep(evaluator: Evaluator, settings: Settings, arguments: argparse.
         session = Session(evaluator, problem, options)
         require_verified(*session.evaluate([f"{problem.text}\nModelNew = Model\n"] * len(settings.devices)))
         start = time.perf_counter()
-        (attempt,) = manual.submit(session, [source], lambda event: None).attempts
+        (attempt,) = manual.submit(session, [source], lambda *_: None).attempts
         seconds = time.perf_counter() - start
     assert attempt.settled
     verdict = attempt.settled.verdict

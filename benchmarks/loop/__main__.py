@@ -42,7 +42,7 @@ class Trial:
                 if not self._has(name, "prompt.md"):
                     self._write(name, "prompt.md", manual.next_prompt(session))
                 if self._is_due(name):
-                    attempt = manual.submit(session, [self._read(name, "reply.md")], lambda event: None).attempts[0]
+                    attempt = manual.submit(session, [self._read(name, "reply.md")], lambda *_: None).attempts[0]
                     assert attempt.verdict
                     self._keep(name, attempt.read() if attempt.verdict.verified else "", attempt.verdict)
                 if not self._has(name, "verdict.json"):
@@ -118,7 +118,7 @@ def say_results(results: dict[str, dict[str, Any]]) -> None:
     kept["geometric mean"] = [geometric_mean(column) for column in zip(*kept.values(), strict=True)]
     rows = []
     for name, (first, loop) in kept.items():
-        each = [results[name][side]["speedups"] if name in results else [] for side in SIDES]
+        each: list[list[float]] = [results[name][side]["speedups"] if name in results else [] for side in SIDES]
         tries = [", ".join(f"{speedup:.2f}" if speedup else "failed" for speedup in side) for side in each]
         rows.append([name, *tries, f"{first:.2f}", f"{loop:.2f}", f"{loop / first:.2f}"])
     say_table(["problem", "first replies", "turns", "best first reply", "loop", "the loop's gain"], rows, "markdown")
