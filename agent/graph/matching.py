@@ -27,6 +27,7 @@ from agent.graph.capture import tensors_in
 from agent.graph.dataflow import Dataflow, Holder, example_of, is_size_query, without_views
 from agent.graph.skeletons import Skeleton, SkeletonSearch
 from agent.graph.terms import Size, Term, Value, hint, is_unit, terms_under
+from agent.graph.updates import is_updated_to
 
 _MOST_SKELETONS, _MOST_COMBINATIONS, _MOST_RUNS = 8, 1024, 12
 _HEAVY = ("matmul", "convolution", "aten.scaled_dot_product_attention")
@@ -47,6 +48,7 @@ class Arrangement:
     shape: tuple[Size, ...]
     in_layout: bool = True
     restored: tuple[int, ...] = ()  # the order in memory to give it first, where it has another only by chance
+    repeats: bool = False  # it has one row, which serves the whole batch
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class Matcher:
         for term in inner:
             if not active.isdisjoint(term.operands):
                 active.add(term)
-        terms = frozenset(active - sources)
+        terms = frozenset(term for term in active if without_views(term) not in sources)
         starts = [flow.holders[term][0].position for term in terms if term in flow.holders]
         computing = [flow.nodes[start] for start in starts]
         if not starts:
@@ -138,7 +140,7 @@ class Matcher:
             else:
                 options[name] = _weight_arrangements(holders, block.weights[name], leaf in skeleton.transposed)
         combinations = itertools.islice(itertools.product(*options.values()), _MOST_COMBINATIONS)
-        candidates = [dict(zip(options, chosen, strict=True)) for chosen in combinations]
+        candidates = [_broadcast(block, dict(zip(options, chosen, strict=True))) for chosen in combinations]
         for operands in sorted(candidates, key=lambda each: not _sizes_agree(block, each))[:_MOST_RUNS]:
             outputs = self._outputs(block, operands)
             objection = self._objection(block, operands, outputs, terms, nodes) if outputs else NEAR_MISS
@@ -173,13 +175,16 @@ class Matcher:
         def tensor(name: int | str, like: Any) -> torch.Tensor:
             if not (given := operands.get(name)):  # the block ignores it
                 return torch.empty(like.shape, dtype=like.dtype, device=block.device)
-            return flow.tensor_with(given.holder).permute(given.order).reshape(given.shape)
+            held = flow.tensor_with(given.holder).permute(given.order)
+            return held.reshape(1, *given.shape[1:]).expand(given.shape) if given.repeats else held.reshape(given.shape)
 
         try:
             with flow.recording():
                 inputs = [tensor(number, layout) for number, layout in enumerate(block.signature.layouts)]
                 results = block.run(inputs, {name: tensor(name, weight) for name, weight in real.items()})
         except Exception:  # the shapes don't fit together
+            return []
+        if not all(self._updates(operands, number, inputs[number]) for number in block.pattern.updated):
             return []
         for result, wanted in zip(results, block.pattern.outputs, strict=True):
             if not (value := flow.value_of(result)):
@@ -190,6 +195,13 @@ class Matcher:
                 return []
             outputs.append((value, holder))
         return outputs
+
+    def _updates(self, operands: dict[int | str, Arrangement], number: int, result: torch.Tensor) -> bool:
+        """Whether the graph changes this operand in place, as the block has just changed its own."""
+        given, holders = operands[number], [each.holder for each in operands.values()]
+        dims = [dim for dim in given.order if not is_unit(given.holder.tensor.shape[dim])]
+        as_it_is = dims == sorted(dims) and not given.restored and self.refuses_gradients
+        return as_it_is and is_updated_to(self.flow, given.holder, self.flow.value_of(result), holders)
 
     def _objection(
         self,
@@ -270,6 +282,18 @@ def _dims_and_sizes(block: Block, operands: dict[int | str, Arrangement]) -> lis
 
 def _axis_values(pairs: list[tuple[Dim, Size]]) -> dict[str, Size]:
     return {dim.axes[0]: (size - dim.offset) // dim.scale for dim, size in pairs[::-1] if len(dim.axes) == 1}
+
+
+def _broadcast(block: Block, operands: dict[int | str, Arrangement]) -> dict[int | str, Arrangement]:
+    """An input with one row is repeated where the others have a batch, as positions that all sequences share are."""
+    layouts = block.signature.layouts
+    firsts = {n: layouts[n].dims[0] for n, each in operands.items() if isinstance(n, int) and each.shape}
+    batches = {dim: operands[n].shape[0] for n, dim in firsts.items() if dim.axes and hint(operands[n].shape[0]) > 1}
+    return operands | {
+        n: replace(operands[n], shape=(batches[dim], *operands[n].shape[1:]), repeats=True)
+        for n, dim in firsts.items()
+        if dim in batches and is_unit(operands[n].shape[0]) and layouts[n].is_contiguous
+    }
 
 
 def _sizes_agree(block: Block, operands: dict[int | str, Arrangement]) -> bool:
