@@ -46,6 +46,17 @@ def _timm(name: str, batch: int = 128) -> Workload:
     return _on_images(import_module("timm").create_model(name), batch, 3, 224, 224)
 
 
+def _pretrained(name: str, batch: int = 128) -> Workload:
+    """One of timm's with its published weights, on crops of scikit-image's photographs."""
+    model, data = import_module("timm").create_model(name, pretrained=True), import_module("skimage.data")
+    photographs = [torch.tensor(getattr(data, each)()) for each in ("astronaut", "chelsea", "coffee", "rocket")]
+    crop = import_module("torchvision.transforms").RandomCrop(224)
+    x = torch.stack([crop(photographs[n % 4].movedim(-1, 0)) for n in range(batch)]) / 255
+    mean, spread = (torch.tensor(model.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    x = ((x - mean) / spread).to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Workload(model.to(torch.bfloat16, memory_format=torch.channels_last).eval(), (x,))
+
+
 def _torchvision(name: str, batch: int = 128) -> Workload:
     return _on_images(import_module("torchvision.models").get_model(name), batch, 3, 224, 224)
 
@@ -119,11 +130,11 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "train_triangle": _train_triangle,
     "train_llama": _train_llama,
 }
-_LIBRARIES = {"timm": _timm, "torchvision": _torchvision}
+_LIBRARIES = {"timm": _timm, "torchvision": _torchvision, "pretrained": _pretrained}
 
 
 def maker_of(name: str) -> Callable[[], Workload]:
-    """A name above, or `timm/MODEL` or `torchvision/MODEL`. `@BATCH` after it sets the batch size."""
+    """A name above, or a library below and its model, as in `timm/resnet18`. `@BATCH` sets the batch size."""
     network, _, batch = name.partition("@")
     library, _, model = network.partition("/")
     make = partial(_LIBRARIES[library], model) if model and library in _LIBRARIES else WORKLOADS.get(network)
