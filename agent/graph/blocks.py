@@ -222,7 +222,7 @@ class Block:
             for number, tensor in enumerate(inputs)
             if number in written and value_of(tensor).term in computed and canonical.storage(tensor) not in returned
         ]
-        if written:  # then it matches nothing
+        if updated != written:  # with any other effect it matches nothing
             values = [None] * len(values)
         orders = [memory_order(output.stride()) for output in outputs]
         return Pattern(leaves, values, orders, [output.dtype for output in outputs], updated)

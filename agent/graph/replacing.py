@@ -1,7 +1,10 @@
 """Puts calls in place of matches in a Dynamo graph, and removes what they leave unused."""
 
+import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,8 +14,9 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from agent.graph.blocks import memory_order
 from agent.graph.dataflow import Dataflow, Holder, example_of, is_size_query
-from agent.graph.matching import Match
+from agent.graph.matching import Arrangement, Match
 from agent.graph.terms import Size, Value, hint
+from agent.graph.updates import gather_counters, writer_of
 
 # From a match, its operands and its outputs' shapes to its outputs. Tensors and symbolic sizes are fx proxies.
 StandIn = Callable[[Match, dict[int | str, Any], list[list[Any]]], Any]
@@ -43,18 +47,35 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
     replacements: dict[Holder, fx.Node] = {}
     as_written: dict[Holder, fx.Node] = {}  # the same values, in the layouts that their kernels gave them
     restorers: list[tuple[fx.Node, Holder]] = []  # these take any layout, so no copy need come between two kernels
+
+    def arranged(each: Arrangement) -> Any:
+        tensor = fx.Proxy(each.holder.node, tracer)
+        if each.restored:
+            first_step = tensor.permute(list(each.restored))
+            restorers.append((first_step.node, each.holder))
+            tensor = _permuted(first_step.contiguous(), _inverse(each.restored))
+        tensor = _permuted(tensor, each.order)
+        if each.repeats:
+            return tensor.reshape(1, *sizes_of(each.shape[1:])).expand(sizes_of(each.shape)).contiguous()
+        as_it_is = str([each.holder.tensor.shape[dim] for dim in each.order]) == str(list(each.shape))
+        return tensor if as_it_is else tensor.reshape(sizes_of(each.shape))
+
+    matches = sorted(matches, key=lambda match: match.position)
+    readers = Counter(_sharing_key(flow, match, name) for match in matches for name in match.operands)
+    shared: dict[Hashable, Any] = {}
     for match in matches:
         with graph.inserting_before(flow.nodes[match.position]):
-            operands = {}
+            operands: dict[int | str, Any] = {}
             for name, each in match.operands.items():
-                tensor = fx.Proxy(each.holder.node, tracer)
-                if each.restored:
-                    first_step = tensor.permute(list(each.restored))
-                    restorers.append((first_step.node, each.holder))
-                    tensor = _permuted(first_step.contiguous(), _inverse(each.restored))
-                tensor = _permuted(tensor, each.order)
-                as_it_is = str([each.holder.tensor.shape[dim] for dim in each.order]) == str(list(each.shape))
-                operands[name] = tensor if as_it_is else tensor.reshape(sizes_of(each.shape))
+                if name in match.block.pattern.updated:
+                    operands[name] = fx.Proxy(each.holder.node, tracer)
+                elif (key := _sharing_key(flow, match, name)) and readers[key] > 1:
+                    if key not in shared:
+                        strides = sizes_of([math.prod(each.shape[dim + 1 :]) for dim in range(len(each.shape))])
+                        shared[key] = _written_out(arranged(each).contiguous(), strides)
+                    operands[name] = shared[key]
+                else:
+                    operands[name] = arranged(each)
             results = stand_in(match, operands, [sizes_of(value.shape) for value, _ in match.outputs])
             for number, (value, holder) in enumerate(match.outputs):
                 if holder:
@@ -72,6 +93,11 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
             if user not in flow.positions or flow.positions[user] > holder.position:
                 user.replace_input_with(holder.node, new)
 
+    for holder in (match.operands[number].holder for match in matches[::-1] for number in match.block.pattern.updated):
+        if writer := writer_of(flow, holder):
+            writer.replace_all_uses_with(writer.all_input_nodes[0])
+            graph.erase_node(writer)
+
     covered = {node for match in matches for node in match.nodes}
     for query in [user for node in covered for user in node.users if is_size_query(user)]:
         with graph.inserting_before(query):  # a node that is only asked for its size need not be computed
@@ -80,7 +106,22 @@ def replace_matches(module: fx.GraphModule, flow: Dataflow, matches: Sequence[Ma
             user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda n: answer if n is query else n)  # noqa: B023
         graph.erase_node(query)
     _remove_unused(graph, flow, covered, {flow.nodes[h.position]: flow.storages[h.node] for h in replacements})
+    gather_counters(graph, flow)
     module.recompile()
+
+
+def _sharing_key(flow: Dataflow, match: Match, name: int | str) -> Hashable:
+    """Equal where kernels read the same input and the graph computes it, as it does a mask for all its layers."""
+    each = match.operands[name]
+    is_given = flow.storages[each.holder.node] & flow.input_storages and not each.repeats
+    if isinstance(name, str) or is_given or example_of(each.holder.node).requires_grad:
+        return None
+    return (each.holder, str((each.order, each.shape))) if match.block.signature.layouts[name].is_contiguous else None
+
+
+def _written_out(tensor: fx.Proxy, strides: list[Any]) -> Any:
+    """Else Inductor computes a cheap operand again before each kernel that reads it."""
+    return import_module("torch._inductor.inductor_prims").force_stride_order(tensor, strides)
 
 
 def _ends_in_convolutions(users: Iterable[fx.Node]) -> bool:
