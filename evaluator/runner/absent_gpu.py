@@ -160,6 +160,7 @@ class AbsentGpu:
                 if name.split(".")[0] == "triton" and not name.startswith("triton._C"):
                     del sys.modules[name]
         from triton.backends.compiler import GPUTarget
+        from triton.compiler import CompiledKernel
         from triton.runtime import Autotuner, JITFunction, driver
 
         target, launch = GPUTarget("cuda", self._architecture.capability, 32), JITFunction.run
@@ -181,3 +182,4 @@ class AbsentGpu:
             return [tuner.fn.run(*arguments, **named, **config.all_kwargs()) for config in tuner.configs][-1]
 
         JITFunction.run, Autotuner.run = compile_only, compile_each
+        CompiledKernel.__getitem__ = lambda *_: lambda *_, **__: None  # a launch that skips Triton's dispatch
