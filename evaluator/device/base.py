@@ -21,6 +21,8 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _TRIM_THRESHOLD, _MOST_MAPPINGS = -1, -4  # parameters of mallopt
 # conda's Python is built for an old glibc, and lacks os.memfd_create and these.
 _SEALABLE_AND_NOT_INHERITED, _ADD_SEALS, _NO_SHRINKING_OR_GROWING = 3, 1033, 6
+# A turn lasts until its slowest member gives way. Much shorter ones leave all the others mostly waiting.
+_SHARED_TURN_SECONDS = 6.0
 
 
 def keep_freed_memory() -> None:
@@ -41,6 +43,7 @@ class Device:
         self._cores = os.sched_getaffinity(0)
         self._filler: torch.Tensor | None = None
         self._holding: Claim = "none"
+        self._turn_ends = 0.0
 
     def synchronize(self) -> None:
         """Wait for all of this process's work on the device."""
@@ -95,6 +98,8 @@ class Device:
         before, self._holding = self._holding, claim
         try:
             self.claim(claim)
+            if claim != before:
+                self._turn_ends = perf_counter() + _SHARED_TURN_SECONDS
             yield
             self.synchronize()
         finally:
@@ -103,10 +108,11 @@ class Device:
 
     def give_way(self) -> None:
         """Between two pieces of shared work, let those go first who are waiting to time something."""
-        if self._holding == "shared":
+        if self._holding == "shared" and perf_counter() > self._turn_ends:
             self.synchronize()
             self.claim("none")
             self.claim("shared")
+            self._turn_ends = perf_counter() + _SHARED_TURN_SECONDS
 
     def share_memory(self, size: int) -> int:
         """A file descriptor for `size` bytes of this device's memory."""

@@ -41,7 +41,7 @@ def test_shared_claims_cannot_starve_a_timing():
     shared.result(10)
 
 
-def test_claims_are_granted_in_the_order_of_asking():
+def test_timings_keep_their_order_and_waiting_checks_share_one_turn():
     holder, served = GpuLock("fair-card"), []
 
     def take_turn(number):
@@ -54,9 +54,29 @@ def test_claims_are_granted_in_the_order_of_asking():
     for number in range(6):
         turns.append(in_background(take_turn, number))
         assert is_waiting(turns[-1])
-    holder.claim("shared")  # it goes to the back of the queue
-    assert served == list(range(6))
     holder.close()
+    for turn in turns:
+        turn.result(10)
+    assert (sorted(served[:3]), served[3:]) == ([0, 2, 4], [1, 3, 5])
+
+
+def test_no_timing_overlaps_anything_in_a_crowd():
+    present, overlaps = [], []
+
+    def work(number):
+        with closing(GpuLock("crowded-card")) as lock:
+            for step in range(40):
+                lock.claim(claim := "shared" if (number + step) % 3 else "exclusive")
+                present.append(claim)
+                time.sleep(0.001)
+                now = list(present)
+                overlaps.append("exclusive" in now and len(now) > 1)
+                present.remove(claim)
+                lock.claim("none")
+
+    for worker in [in_background(work, number) for number in range(8)]:
+        worker.result(120)
+    assert overlaps == [False] * 320
 
 
 def test_a_dead_process_leaves_no_claim():
