@@ -98,7 +98,8 @@ class SizeRange:
     @cached_property
     def _references(self) -> list[tuple[Values, Reference]]:
         others = [values for values in self.fixed.all if values != self.stated]
-        references = list(self._resized(others, self.left_out))
+        with self._device.hold("shared"):  # one turn for them all
+            references = list(self._resized(others, self.left_out))
         if others and not references:
             raise ProblemError(f"{next(iter(self.left_out.values()))}\nIt runs at no sampled size but the stated one.")
         return references
@@ -106,6 +107,7 @@ class SizeRange:
     def _resized(self, sizes: list[Values], left_out: dict[str, str]) -> Iterator[tuple[Values, Reference]]:
         """A range may have holes, as where a size must be a multiple of a window. No candidate is judged there."""
         for values in sizes:
+            self._device.give_way()
             try:
                 with self._device.hold("shared"):
                     reference = self._reference.resized(self._reference.problem.with_overrides(values))
