@@ -6,6 +6,7 @@ is its fake result. A tensor that is no input, such as a weight, is a `get_attr`
 tensor.
 """
 
+import logging
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,8 +30,14 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode, self:
-            yield
+        # Fake mode logs each error that it raises, and the matcher tries shapes that may not fit on purpose.
+        logger = logging.getLogger(FakeTensorMode.__module__)
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode, self:
+                yield
+        finally:
+            logger.disabled = was_disabled
 
     def placeholder(self, like: torch.Tensor) -> torch.Tensor:
         """A new fake input, with that tensor's type and layout. Call it outside `recording()`."""

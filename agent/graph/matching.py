@@ -218,13 +218,13 @@ class Matcher:
             return "its types are not those that were verified"
         if any(each.holder.tensor.device != block.device for each in operands.values()):
             return "its tensors are on several devices"
+        holders = [holder for _, holder in outputs if holder]
+        if self.refuses_gradients and any(example_of(holder.node).requires_grad for holder in holders):
+            return "gradients are needed (call the model under torch.no_grad())"
         if not self._sizes_fit(block, operands):
             return OTHER_SIZES
         if not all(each.in_layout for each in operands.values()):
             return "its inputs' memory layouts are not those that were verified"
-        holders = [holder for _, holder in outputs if holder]
-        if self.refuses_gradients and any(example_of(holder.node).requires_grad for holder in holders):
-            return "gradients are needed (call the model under torch.no_grad())"
         if any(self._overwrites_what_is_used(holder) for holder in holders):
             return "it writes its result over a tensor that is used elsewhere"
         if self._would_repeat_work(terms, nodes, {without_views(holder.value.term) for holder in holders}):

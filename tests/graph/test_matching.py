@@ -1,5 +1,6 @@
 """A block is found however it is spelled, a near miss never is, and what surrounds a match keeps its meaning."""
 
+import logging
 import math
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from stand_ins import Spliced, calls_of, kernel_for
 from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from agent.graph.capture import Recorder
 
 LAST = {"memory_format": torch.channels_last}
 
@@ -333,3 +337,10 @@ def test_a_new_tensor_like_an_inner_result_is_no_use_of_it():
         return product.relu(), product.new_zeros(3)
 
     assert Spliced(with_zeros, kernel).check(torch.randn(3, 3)) == 1
+
+
+def test_shapes_that_do_not_fit_are_tried_in_silence(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler])
+    with pytest.raises(RuntimeError), Recorder(FakeTensorMode(), lambda node: None).recording():
+        torch.empty(4, 3) @ torch.empty(5, 2)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
