@@ -20,13 +20,15 @@ from evaluator.source.overrides import constants
 LANGUAGES = pytest.mark.parametrize("language", ["triton", "cpp"])
 SMALL = {"batch_size": 2, "height": 6, "width": 10, "depth": 2, "length": 40, "features": 48, "hidden": 32, "heads": 2}
 SMALL |= {"classes": 6, "in_features": 24, "out_features": 50, "channels": 16}
+SMALL |= {"bands": 6, "capacity": 12, "kv_heads": 1, "head_size": 8, "tokens": 20, "vocabulary": 50, "patch": 2}
+SMALL |= {"windows": 2, "window": 2, "shift": 1}
 IMAGE = "torch.randn(2, 6, 9, 12)"
 CONV = "self.conv = nn.Conv2d(6, 8, 3, padding=1)"
 
 
 def small(name):
     problem = Problem.load(catalogue.built_in()[name])
-    sizes = SMALL | ({"channels": 32} if "GroupNorm(32" in problem.text else {})
+    sizes = SMALL | ({"channels": 32} if "GroupNorm(32" in problem.text or name == "swin_blocks" else {})
     return problem.with_overrides({key: value for key, value in sizes.items() if key in constants(problem.text)}).source
 
 
