@@ -36,13 +36,13 @@ def block_cells(solution: Solution) -> list[str]:
     ours = max(verdict.timing.device_ms or solution.time_ms, verdict.unfrozen_ms or 0)
     theirs = verdict.baselines["compile"].device_ms or verdict.baselines["compile"].median_ms
     constants = {name: value for name, value in record.contest.overrides.items() if not name.startswith(PREFIX)}
+    is_doubtful = "compile" in verdict.launch_bound  # a busy host can then stall the device, and flatter the kernel
     return [
-        record.contest.problem,
+        record.contest.problem + (", training" if record.contest.backward else ""),
         ", ".join(f"{name} {value}" for name, value in constants.items()),
         record.inputs[0].partition("[")[2].rstrip("]").replace(", ", " x "),
         f"{ours:.3f}",
-        f"{theirs:.3f}",
-        f"{theirs / ours:.1f}",
+        *(["†", "†"] if is_doubtful else [f"{theirs:.3f}", f"{theirs / ours:.1f}"]),
     ]
 
 
