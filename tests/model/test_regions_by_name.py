@@ -38,7 +38,7 @@ def test_a_network_in_a_file_gives_a_region_that_can_be_worked_on_by_name(tmp_pa
 
     shutil.rmtree(tmp_path / "problems")  # as in a workspace that was given only the solutions
     stored = catalogue.load(name, tmp_path)
-    assert (stored.problem.text, stored.defaults) == (text, {"precision": "bf16", "mode": "eval"})
+    assert (stored.problem.text, stored.defaults) == (text, {"precision": "bf16", "mode": "eval", "backward": False})
 
 
 def test_a_bad_declaration_is_named(tmp_path):

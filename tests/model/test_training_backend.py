@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -106,7 +107,9 @@ def test_distributed_data_parallel(workspace, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_optimize_times_and_checks_a_training_step(workspace, tmp_path):
+def test_optimize_times_and_checks_a_training_step(workspace, tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other would swamp the gain
     model, x = network(), torch.randn(2048, 8, requires_grad=True)
     result = optimize(model, x, backward=True, workspace=workspace, baselines="eager", progress=None)
     assert [part.problem for part in result.parts if part.swapped] == ["low_rank"], result
