@@ -241,3 +241,25 @@ def test_cuda_graphs_replay_both_passes_at_fixed_sizes(dynamic):
                 weight.data -= 0.1 * gradient
         torch.testing.assert_close(*states, atol=1e-3, rtol=1e-3)
     assert len(calls_of(kernel)) == (4 if dynamic else 0)
+
+
+class Tied(nn.Module):
+    def __init__(self, options):
+        super().__init__()
+        self.layer, self.options = Layer(), options
+
+    def forward(self, words):
+        return self.layer(F.embedding(words, self.layer.mix.weight, **self.options).sum(1))
+
+
+@pytest.mark.parametrize(
+    ("options", "joined"), [({}, True), ({"padding_idx": -2}, True), ({"scale_grad_by_freq": True}, False)]
+)
+def test_a_tied_embedding_adds_its_gradient_into_the_kernels(options, joined):
+    plain, words, upstream = Tied(options), torch.randint(5, (8, 3)), torch.randn(8, 6)
+    fast = patch(copy.deepcopy(plain), [KERNEL])
+    with torch.profiler.profile() as profiler:
+        got = torch.autograd.grad(fast(words), list(fast.parameters()), upstream)
+    torch.testing.assert_close(got, torch.autograd.grad(plain(words), list(plain.parameters()), upstream))
+    assert [each.replaced for each in decisions_of(fast)] == [True]
+    assert any(event.name == "aten::embedding_dense_backward" for event in profiler.events()) != joined

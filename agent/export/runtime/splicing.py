@@ -13,6 +13,7 @@ from agent.export.runtime.kernels import Kernel, architecture_of
 from agent.export.runtime.launchers import Launcher, build_side_by_side, launcher_of
 from agent.export.runtime.step_matching import has_gradients
 from agent.export.runtime.step_splicing import StepSplicer
+from agent.export.runtime.tied_tables import join_lookups
 from agent.graph.capture import tensors_in
 from agent.graph.dataflow import example_of
 from agent.graph.matching import NEAR_MISS, OTHER_SIZES, Match, Matcher
@@ -63,7 +64,8 @@ def splice(
     decisions = []
     for graph in graphs_in(module):
         if steps and has_gradients(graph):
-            decisions += _splice_with(StepSplicer(graph), graph, steps, any_stream)
+            decisions += _splice_with(splicer := StepSplicer(graph), graph, steps, any_stream)
+            join_lookups(graph, splicer.matcher.flow)
         if others:
             decisions += _splice_with(_ForwardSplicer(graph, frozen), graph, others, any_stream)
     return decisions

@@ -20,6 +20,10 @@ def call_step(plan: Plan, operands: dict[int | str, Any], shapes: list[list[Any]
     return results
 
 
+def is_step(node: torch.fx.Node) -> bool:
+    return node.target is _STEP
+
+
 class _BothPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, sizes: list[Any], *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
