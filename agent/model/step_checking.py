@@ -16,6 +16,7 @@ from evaluator.numerics.tolerance import FP32_FLOOR, MOST_OFF, TF32_FLOOR
 
 Results = dict[str, torch.Tensor]
 _FACTOR = 3  # the judge allows 2, but it weighs one block, and here hundreds of small tensors must all pass
+_MOST_NOISE = 0.4  # beyond this, a limit would hardly tell a gradient from zeros
 
 
 class StepTruth:
@@ -44,9 +45,13 @@ class StepTruth:
         # Some gradients are zero but for rounding, as that of a bias before a norm is.
         negligible = max(FP32_FLOOR, torch.finfo(coarsest).eps / 8) * max(sizes[name] for name in gradients)
         self._limits = {name: max(_FACTOR * errors[name], floor * sizes[name]) for name in sizes}
+        # Errors so large come from ReLUs and maxima that tip, and grow only with the root of the rounding.
+        factor = _FACTOR if typical <= MOST_OFF else _FACTOR**0.5
         for name in gradients:
-            cancels = errors[name] >= sizes[name] or sizes[name] <= negligible * floor
-            self._limits[name] = max(self._limits[name], negligible if cancels else _FACTOR * typical * sizes[name])
+            if errors[name] >= sizes[name] or sizes[name] <= negligible * floor:
+                self._limits[name] = max(self._limits[name], negligible)
+            else:
+                self._limits[name] = max(factor * errors[name], max(factor * typical, floor) * sizes[name])
 
     def results(
         self, variant: Variant, change: Change = torch.detach, mode: AbstractContextManager[Any] | None = None
@@ -91,9 +96,20 @@ class StepTruth:
         with suppress(Exception), allowing_tf32(False):
             mode = Float64(drawn_as) if change is widen else None
             exact = self.results(Variant(self._subject.copy(change)), change, mode)
-            off = [_distance(native[name], truth) / size for name, truth in exact.items() if (size := _size(truth))]
-            return exact if statistics.median(off) <= 2 * MOST_OFF else None
+            off = {name: _distance(native[name], each) / size for name, each in exact.items() if (size := _size(each))}
+            outputs_agree = all(share <= MOST_OFF for name, share in off.items() if name.startswith("output"))
+            # Without random numbers, gradients that are far off behind equal outputs show the model's own noise.
+            most = _MOST_NOISE if outputs_agree and not self._drew_random_numbers() else 2 * MOST_OFF
+            return exact if statistics.median(off.values()) <= most else None
         return None
+
+    def _drew_random_numbers(self) -> bool:
+        """In the last step."""
+        device = self._subject.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        state = generator.get_state()
+        self._subject.seed()
+        return not torch.equal(state, generator.get_state())
 
 
 def _to_fp32(tensor: torch.Tensor) -> torch.Tensor:
