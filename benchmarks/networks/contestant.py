@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from agent.model.backend import backend, replacements
 from agent.model.checking import truth_of
@@ -130,7 +131,10 @@ _contestant: Contestant | None = None
 def start(*arguments: Any) -> dict[str, Any]:
     global _contestant
     _contestant = Contestant(*arguments)
-    return _contestant.warm_up()
+    try:
+        return _contestant.warm_up()
+    except TorchDynamoException as error:  # these hold frames, so they can't be sent to the parent
+        raise RuntimeError(str(error)) from None
 
 
 def ask(method: str, *arguments: Any) -> Any:

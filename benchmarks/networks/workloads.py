@@ -90,8 +90,14 @@ def _llama_decode(batch: int = 1) -> Workload:
     return Workload(model, (torch.randint(1000, (batch, 1)),), {"past_key_values": cache})
 
 
-def _train_llama(batch: int = 4) -> Workload:
+def _train_llama(batch: int = 4, masked: bool = False) -> Workload:
+    """When it is compiled, transformers spells the causal mask out, and attention then can't skip the hidden half.
+    It makes no mask for an attention function under a name of the user's own."""
     model = _llama(4)
+    if not masked:
+        attention = import_module("transformers").AttentionInterface
+        attention.register("causal", attention()["sdpa"])
+        model.set_attn_implementation("causal")
     return _training(Workload(LossAlone(model), (torch.randint(model.config.vocab_size, (batch, 2048)),)))
 
 
@@ -129,6 +135,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "train_unet3d": lambda batch=2: _training(_unet3d(batch)),
     "train_triangle": _train_triangle,
     "train_llama": _train_llama,
+    "train_llama_masked": partial(_train_llama, masked=True),
 }
 _LIBRARIES = {"timm": _timm, "torchvision": _torchvision, "pretrained": _pretrained}
 
