@@ -136,6 +136,19 @@ def test_checkpointing_runs_the_forward_pass_again(compiler, dynamic):
     assert train_alike(*pair(plain, kernel, compiler, dynamic=dynamic), kernel=kernel) == (8, 4)
 
 
+def test_checkpointing_repeats_the_dropout_masks():
+    plain = Network(
+        call=lambda layer, x: checkpoint(lambda x: torch.dropout(layer.gated(x), 0.5, True), x, use_reentrant=False)
+    )
+    kernel = step_kernel(forward="x * self.linear(x).sigmoid()", call="Gate.apply(x, self.linear.weight)")
+    x, gradients = torch.randn(5, 6, requires_grad=True), []
+    for model in pair(plain, kernel):
+        torch.manual_seed(0)
+        gradients.append(torch.autograd.grad(model(x).sin().sum(), x))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    assert "backward" in calls_of(kernel)
+
+
 def test_autocast():
     class Model(Layer):
         def forward(self, x):

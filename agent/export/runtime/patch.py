@@ -18,7 +18,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from agent.export.runtime.kernels import Kernel
 from agent.export.runtime.launchers import launcher_of, warn_of_fallback
-from agent.export.runtime.splicing import Decision, splice
+from agent.export.runtime.splicing import Decision, restore_checkpoints, splice
 from agent.export.runtime.step_matching import has_gradients
 
 _DYNAMO_SETTINGS = {"recompile_limit": 64, "skip_nnmodule_hook_guards": False, "suppress_errors": True}
@@ -110,6 +110,7 @@ class _Patch:
 
     def _backend(self, graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
         decisions = splice(graph, [(kernel, "") for kernel in self.kernels], self.frozen)
+        restore_checkpoints(graph)
 
         def run(*inputs: Any) -> Any:
             if getattr(_running, "decisions", None) is not None:

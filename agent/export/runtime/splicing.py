@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from agent.export.runtime.custom_op import call_operator, operand_names
 from agent.export.runtime.kernels import Kernel, architecture_of
@@ -51,9 +52,26 @@ def devices_in(module: fx.GraphModule) -> set[torch.device]:
 
 def graphs_in(module: fx.GraphModule) -> list[fx.GraphModule]:
     """The graph, and those of the functions that it calls with activation checkpointing."""
-    calls = (node for node in module.graph.nodes if getattr(node.target, "__name__", "") == "tag_activation_checkpoint")
-    bodies = dict.fromkeys(getattr(module, call.args[0].target) for call in calls)
+    bodies = dict.fromkeys(getattr(module, call.args[0].target) for call in _checkpoints_in(module))
     return [module, *(graph for body in bodies for graph in graphs_in(body))]
+
+
+def restore_checkpoints(module: fx.GraphModule) -> None:
+    """For a graph that will run as it is. Dynamo's operator only marks a checkpoint for a compiler: run directly, it
+    keeps every activation in torch 2.11, and in later versions draws other dropout masks the second time."""
+    for graph in graphs_in(module):
+        for call in _checkpoints_in(graph):
+            call.target = _checkpointed
+        graph.recompile()
+
+
+def _checkpoints_in(module: fx.GraphModule) -> list[Any]:
+    return [node for node in module.graph.nodes if getattr(node.target, "__name__", "") == "tag_activation_checkpoint"]
+
+
+def _checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    options.update(use_reentrant=False, context_fn=body.meta.get("_checkpoint_context_fn", noop_context_fn))
+    return checkpoint(body, *args, **options)
 
 
 def splice(
