@@ -185,6 +185,14 @@ def test_a_tensor_outside_save_for_backward_is_not_taken_from_another_call():
     assert {isinstance(PLANS[key], FixedPlan) for key in PLANS.keys() - before} == {False}
 
 
+def test_a_saved_pointwise_filter_in_channels_last():
+    layers = "self.conv = nn.Conv2d(6, 6, 1).to(memory_format=torch.channels_last)"
+    forward = "self.conv(x[..., None, None]).tanh()"
+    kernel = step_kernel("CALLS = []", forward, f"CALLS.append('forward') or {forward}", layers)
+    plain = load_source(module_text("Model", layers, f"return {forward}", "x")).Model()
+    assert train_alike(*pair(plain, kernel), kernel=kernel)[0] == 2
+
+
 def test_a_second_derivative_is_refused():
     x = torch.randn(5, 6, requires_grad=True)
     with pytest.raises(RuntimeError, match="has no second derivative"):

@@ -111,7 +111,9 @@ class FixedPlan(Plan):
         return self._tapes[self._stream()], self._views, dict(enumerate(extras, self._first_own))
 
     def _outline(self, views: list[SavedView]) -> list[SavedView]:
-        """Operands may share memory, so it does not matter in which of them a saved tensor was found."""
+        """Operands may share memory, so it does not matter in which of them a saved tensor was found. Nor does the
+        stride of a dimension of size 1."""
+        views = [replace(v, stride=tuple(s * (n > 1) for n, s in zip(v.shape, v.stride, strict=True))) for v in views]
         return [replace(v, base=0, offset=0) if v.base is not None and v.base < len(self.needs) else v for v in views]
 
     def _stream(self) -> Any:
