@@ -64,7 +64,8 @@ def row_of(line: dict[str, Any]) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.networks", description=__doc__)
-    names = f"from {', '.join(WORKLOADS)}, timm/, torchvision/ or pretrained/MODEL, with any @BATCH; by default all"
+    others = "timm/, torchvision/, pretrained/ or decode/MODEL"
+    names = f"from {', '.join(WORKLOADS)}, {others}, with any @BATCH; by default all"
     parser.add_argument("networks", nargs="*", metavar="NETWORK", help=names)
     parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=BASELINES)
     parser.add_argument("--frozen", action="store_true", help="freeze the weights, on both sides")

@@ -83,11 +83,24 @@ def _llama(layers: int) -> Any:
 
 
 def _llama_decode(batch: int = 1) -> Workload:
-    model = _llama(16).eval()
+    return _decoding(_llama(16), torch.randint(1000, (batch, 65)))
+
+
+def _pretrained_decode(name: str, batch: int = 1) -> Workload:
+    """A language model with its published weights, on a sentence."""
+    transformers = import_module("transformers")
+    text = "The lighthouse keeper climbed the stairs at dusk, lit the lamp, and wrote the weather in his"
+    tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(name).encode(text)] * batch)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    return _decoding(model.to(tokens.device, torch.bfloat16), tokens)
+
+
+def _decoding(model: Any, tokens: torch.Tensor) -> Workload:
+    """The last token, with the others in a static cache."""
     cache = import_module("transformers").StaticCache(config=model.config, max_cache_len=1024)
     with torch.no_grad():
-        model(torch.randint(1000, (batch, 64)), past_key_values=cache)
-    return Workload(model, (torch.randint(1000, (batch, 1)),), {"past_key_values": cache})
+        model.eval()(tokens[:, :-1], past_key_values=cache)
+    return Workload(model, (tokens[:, -1:].clone(memory_format=torch.contiguous_format),), {"past_key_values": cache})
 
 
 def _train_llama(batch: int = 4, masked: bool = False) -> Workload:
@@ -137,7 +150,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "train_llama": _train_llama,
     "train_llama_masked": partial(_train_llama, masked=True),
 }
-_LIBRARIES = {"timm": _timm, "torchvision": _torchvision, "pretrained": _pretrained}
+_LIBRARIES = {"timm": _timm, "torchvision": _torchvision, "pretrained": _pretrained, "decode": _pretrained_decode}
 
 
 def maker_of(name: str) -> Callable[[], Workload]:
