@@ -21,7 +21,7 @@ LANGUAGES = pytest.mark.parametrize("language", ["triton", "cpp"])
 SMALL = {"batch_size": 2, "height": 6, "width": 10, "depth": 2, "length": 40, "features": 48, "hidden": 32, "heads": 2}
 SMALL |= {"classes": 6, "in_features": 24, "out_features": 50, "channels": 16}
 SMALL |= {"bands": 6, "capacity": 12, "kv_heads": 1, "head_size": 8, "tokens": 20, "vocabulary": 50, "patch": 2}
-SMALL |= {"windows": 2, "window": 2, "shift": 1}
+SMALL |= {"windows": 2, "window": 2, "shift": 1, "key_heads": 1}
 IMAGE = "torch.randn(2, 6, 9, 12)"
 CONV = "self.conv = nn.Conv2d(6, 8, 3, padding=1)"
 
@@ -33,9 +33,14 @@ def small(name):
 
 
 @LANGUAGES
-@pytest.mark.parametrize("name", catalogue.built_in())
+@pytest.mark.parametrize("name", [name for name in catalogue.built_in() if name != "grouped_attention"])
 def test_built_in_problem(name, language, tmp_path):
     assert check(small(name), tmp_path, language)
+
+
+def test_attention_alone_is_declined(tmp_path):
+    with pytest.raises(Declined, match="no operator that it can fuse"):
+        check(small("grouped_attention"), tmp_path, "cpp")
 
 
 @pytest.mark.parametrize(

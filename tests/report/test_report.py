@@ -41,14 +41,20 @@ def test_the_command_needs_no_torch_and_no_workspace(tmp_path):
     assert " torch\n" not in done.stderr and [path.name for path in tmp_path.rglob("*")] == ["new", "page.html"]
 
 
+def all_problems(page):
+    while (more := page.get_by_role("button", name="Show more")).is_visible():
+        more.click()
+    return problems(page)
+
+
 def test_the_leaderboard_sorts_and_filters(page, workspace):
     visit(page, workspace)
     rows = Leaderboard(workspace).rows()
     page.get_by_role("button", name="vs eager").click()
     ranked = [row["problem"] for row in sorted(rows, key=lambda row: -row["speedups"]["eager"])]
-    assert problems(page) == [*ranked, f"hopeless {SHOWN}"]
+    assert all_problems(page) == [*ranked, f"hopeless {SHOWN}"]
     page.get_by_role("button", name="vs eager").click()
-    assert problems(page) == [*reversed(ranked), f"hopeless {SHOWN}"]
+    assert all_problems(page) == [*reversed(ranked), f"hopeless {SHOWN}"]
 
     page.get_by_label("Outcome").select_option("loss")
     assert set(problems(page)) == {row["problem"] for row in rows if "loss" in row["outcomes"].values()} >= {"task"}
