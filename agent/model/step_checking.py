@@ -21,7 +21,8 @@ _MOST_NOISE = 0.4  # beyond this, a limit would hardly tell a gradient from zero
 
 class StepTruth:
     """The truth is the step in fp32 for a model in half precision, and else in float64. Each result may be `_FACTOR`
-    times as far from it as the model's own is, in norm, or as the model's results typically are."""
+    times as far from it as the model's own is, in norm, or as the model's results typically are. Where the model's
+    own gradients are very noisy, the factor for gradients is smaller."""
 
     def __init__(self, subject: Subject, example: int = 0) -> None:
         self._subject, self._example = subject, example
@@ -104,12 +105,10 @@ class StepTruth:
         return None
 
     def _drew_random_numbers(self) -> bool:
-        """In the last step."""
-        device = self._subject.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        state = generator.get_state()
+        """In the last step, which began from the seed."""
+        state = self._subject.generator.get_state()
         self._subject.seed()
-        return not torch.equal(state, generator.get_state())
+        return not torch.equal(state, self._subject.generator.get_state())
 
 
 def _to_fp32(tensor: torch.Tensor) -> torch.Tensor:

@@ -140,9 +140,13 @@ class Subject:
             self._private.clear()
             self._upstream.clear()
 
-    def seed(self) -> None:
+    @property
+    def generator(self) -> torch.Generator:
         on_gpu = self.device.type == "cuda"
-        (torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator).manual_seed(0)
+        return torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+
+    def seed(self) -> None:
+        self.generator.manual_seed(0)
         random.seed(0)
         np.random.seed(0)
 
