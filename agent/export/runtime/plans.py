@@ -73,6 +73,7 @@ class FixedPlan(Plan):
         self._first_own = len(needs) + len(launcher.result_orders)
         kept = sorted({view.base for view in views if view.base is not None and view.base < self._first_own})
         super().__init__(launcher, needs, kept, (shapes, views, self._sizes))
+        self._expected = self._outline(views)
         self._tapes: dict[Any, Tape] = {}  # by stream, since autograd runs a backward pass on its forward pass's
 
     @classmethod
@@ -96,7 +97,7 @@ class FixedPlan(Plan):
     def forward(self, operands: Tensors) -> Tensors:
         conformed = list(itertools.starmap(self.launcher.conformed, enumerate(operands)))
         tape, results, views, own = _fixed_pass(self.launcher, self.needs, conformed)
-        if self._outline(views) != self._outline(self._views) or [len(each) for each in own] != self._sizes:
+        if self._outline(views) != self._expected or [len(each) for each in own] != self._sizes:
             raise RuntimeError(f"The kernel {self.launcher.kernel.name} saves other tensors than when it was compiled.")
         self._tapes[self._stream()] = tape
         return [*results, *own]
