@@ -97,6 +97,18 @@ class CompileReport(BaseModel):
     loops: list[str] = []  # of a CPU's kernel, what the vectoriser made of each
 
 
+class Stretch(BaseModel):
+    """Neighbouring instructions of a kernel, and the time that warps spend in them."""
+
+    percent: float  # of all its warps' time
+    instructions: int
+    opcodes: dict[str, int]  # the commonest
+    runs: int  # by any warp, of the instruction that runs most
+    stalls: dict[str, float]  # the main reasons, in percent of this stretch's time
+    bank_conflicts: float  # in percent of the whole kernel's shared memory traffic
+    line: str  # the line of source that takes most of the time
+
+
 class Verdict(BaseModel):
     """Whether a candidate is right and, if it is, how fast it is and what that was checked on."""
 

@@ -30,6 +30,7 @@ _CHALLENGER_WITHIN = 2.0  # times the leader's time
 _CHALLENGER_TRIES = 2  # on its best attempt, so a design that keeps gaining stays alive
 _MANY_KERNELS = 3
 _HOT_SHARE = 0.2  # of a call's time, from which a kernel's spills matter
+_HEAVY_SPILLS = 256  # bytes; the fastest kernels often spill a few registers, outside their inner loops
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,10 @@ def tidy(attempts: list[Attempt]) -> Move:
 def directions(verdict: Verdict, compute_bound: bool) -> list[str]:
     """Ways to refine a verified attempt, those that its measurements point to first."""
     total_ms = sum(kernel.ms for kernel in verdict.kernels)
+    hot = [kernel for kernel in verdict.kernels if kernel.own and kernel.ms >= _HOT_SHARE * total_ms]
     signs = {
         "launches": "candidate" in verdict.launch_bound,
-        "spills": any(k.own and k.stack_bytes and k.ms >= _HOT_SHARE * total_ms for k in verdict.kernels),
+        "spills": any((kernel.stack_bytes or 0) >= _HEAVY_SPILLS for kernel in hot),
         "absorb": verdict.own_kernel_share is not None and verdict.own_kernel_share < 0.5,
         "memory": not compute_bound and len(verdict.kernels) >= _MANY_KERNELS,
     }

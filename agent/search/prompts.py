@@ -15,7 +15,7 @@ from agent.search.languages import offered
 from agent.search.moves import Move, loses
 from agent.search.observations import observations, reading_of
 from agent.search.session import Session
-from agent.search.tools import vectorised_loops
+from agent.search.tools import closer_look
 from agent.store import bundled
 from agent.store.runs import Attempt, fastest, runs_of
 from evaluator.device.architectures import Architecture
@@ -100,8 +100,7 @@ class Prompter:
             "attempts": attempts,
             "numbers": {attempt.id: number for number, attempt in enumerate(attempts, 1)},
             "best": fastest(attempts),
-            "counters": self._session.counters(measured) if measured else {},
-            "loops": vectorised_loops(self._session, measured) if measured else [],
+            "look": closer_look(self._session, measured) if measured else {},
         }
         for dropped in range(len(_OPTIONAL) + 1):
             prompt = template.render(values, shown=_OPTIONAL[dropped:])

@@ -3,11 +3,14 @@
 import json
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import cached_property
+from typing import Any
+
+from pydantic_core import to_json
 
 from agent.llm.redact_keys import redact
 from agent.llm.replies.edits import PARENT_FILE, source_in
@@ -51,7 +54,7 @@ class Session:
         if remark:
             logger.info("%s", remark)
         self.contest = Contest.of(self.problem, self.settings, self.machine)
-        self._counting = threading.Lock()  # a turn's prompts are rendered side by side
+        self._measuring = threading.Lock()  # a turn's prompts are rendered side by side
         self._begun: dict[str, Future[Verdict]] = {}  # by source
         self._beginning = threading.Lock()
         self._judged: set[str] = set()  # the digests of the sources that this session has verified
@@ -105,14 +108,18 @@ class Session:
         run.emit(Activity(strand="judge"))
 
     def counters(self, attempt: Attempt) -> dict[str, dict[str, float]]:
-        """Nsight Compute's, for a verified attempt. They take a while, so they are kept with it."""
-        path = attempt.folder / "counters.json"
-        if not (self.options.counters and self.settings.on_gpu and attempt.verdict and attempt.verdict.verified):
-            return {}
-        with self._counting:
+        """Nsight Compute's, for a verified attempt."""
+        return (self.settings.on_gpu and self.measured(attempt, "counters", self.evaluator.counters)) or {}
+
+    def measured(self, attempt: Attempt, name: str, measure: Callable[[Problem, str, Settings], object]) -> Any:
+        """A closer look at a verified attempt, as JSON data. It takes a while, so it is kept with the attempt."""
+        path = attempt.folder / f"{name}.json"
+        if not (self.options.counters and attempt.verdict and attempt.verdict.verified):
+            return None
+        with self._measuring:
             if not path.exists():
-                source = tunables.fixed(attempt.read(), attempt.verdict.tuned)
-                write_text(path, json.dumps(self.evaluator.counters(self.problem, source, self.settings)))
+                found = measure(self.problem, tunables.fixed(attempt.read(), attempt.verdict.tuned), self.settings)
+                write_text(path, to_json(found).decode())
         return json.loads(attempt.read(path.name))
 
     def store(self, source: str, verdict: Verdict, origin: Origin, replacing: list[Solution]) -> Solution:

@@ -10,10 +10,9 @@ from agent.options import Options
 from agent.search.moves import Move
 from agent.search.observations import observations, reading_of
 from agent.search.session import Session, candidate_in
-from agent.store.files import write_text
 from agent.store.results import result_line
 from agent.store.runs import Attempt
-from evaluator import Evaluator, Problem, UsageError
+from evaluator import Evaluator, Problem, Settings, UsageError
 from evaluator.errors import Failure
 from evaluator.source import tunables
 from evaluator.verdict import CompileReport
@@ -34,16 +33,18 @@ def compilation(reports: list[CompileReport]) -> dict[str, Any]:
 def profile(session: Session, draft: str | Failure, path: str, report: Callable[[str], None]) -> dict[str, Any]:
     report("building and judging")
     (verdict,) = session.evaluate([draft])
-    counters = {}
+    counters, stretches = {}, {}
     if isinstance(draft, str) and verdict.verified and session.options.counters:
         report("reading the GPU's counters")
-        counters = session.evaluator.counters(session.problem, tunables.fixed(draft, verdict.tuned), session.settings)
+        best = session.problem, tunables.fixed(draft, verdict.tuned), session.settings
+        counters, stretches = session.evaluator.counters(*best), session.evaluator.stretches(*best)
     return result_line(
         session.contest,
         verdict,
         path,
         **verdict.model_dump(mode="json", include={"kernels", "baseline_kernels", "tuned", "tuning"}),
         counters=counters,
+        stretches={name: [stretch.model_dump() for stretch in each] for name, each in stretches.items()},
         observations=observations(verdict) + [f"{name}: {reading_of(units)}" for name, units in counters.items()],
     )
 
@@ -76,12 +77,18 @@ def tools_for(session: Session, move: Move) -> list[Tool]:
     ]
 
 
-def vectorised_loops(session: Session, attempt: Attempt) -> list[str]:
-    """The vectoriser's report on a verified attempt in C++. It takes a build, so it is kept with the attempt."""
-    path, verdict = attempt.folder / "loops.json", attempt.verdict
-    if not (session.options.counters and verdict and verdict.verified and verdict.backend == "cpp"):
-        return []
-    if not path.exists():
-        reports = check(session.problem, tunables.fixed(attempt.read(), verdict.tuned), session.options, None)
-        write_text(path, json.dumps(reports[0].loops))
-    return json.loads(attempt.read(path.name))
+def closer_look(session: Session, attempt: Attempt) -> dict[str, Any]:
+    """What the compiler and the profiler say of a verified attempt, by the names that the prompt uses."""
+
+    def remarks(problem: Problem, source: str, settings: Settings) -> list[str]:
+        report = check(problem, source, session.options, session.machine.architecture if settings.on_gpu else None)[0]
+        return report.loops + [warning for warning in report.warnings if "Performance Loss" in warning]
+
+    if not session.settings.on_gpu:
+        is_cpp = attempt.verdict and attempt.verdict.backend == "cpp"
+        return {"loops": session.measured(attempt, "loops", remarks)} if is_cpp else {}
+    return {
+        "counters": session.counters(attempt),
+        "stretches": session.measured(attempt, "stretches", session.evaluator.stretches),
+        "warnings": session.measured(attempt, "warnings", remarks),
+    }

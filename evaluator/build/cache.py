@@ -101,10 +101,10 @@ class Entry:
 class Build(Entry):
     """A candidate's folder, keyed by its whole source and by the machine.
 
-    One evaluation holds it at a time, so a source gets another for each set of the problem's `overrides`."""
+    One evaluation holds it at a time, so a source gets another for each `variant`, such as other constants."""
 
-    def __init__(self, source: str, machine: Machine, stock: bool = False, overrides: str = "") -> None:
-        super().__init__(folder_for("builds", machine, f"{stock}{overrides}{source}"))
+    def __init__(self, source: str, machine: Machine, stock: bool = False, variant: str = "") -> None:
+        super().__init__(folder_for("builds", machine, f"{stock}{variant}{source}"))
 
 
 def folder_for(kind: str, machine: Machine, key: str) -> Path:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,14 +50,16 @@ class Builder:
         machine: Machine,
         stock: bool,
         precompile: Precompile | None,
+        line_info: bool,
     ) -> Iterator[tuple[Candidate, Callable[[], None]]]:
         """Hold the built candidate. The function marks its folder as fit for another use."""
         inline, languages = applies_to(source), languages_of(source)
         at_import = inline or any(language.builds_at_import for language in languages)
         with ExitStack() as held:
             headers = self._hold_headers(source, machine, held) if inline and not stock else None
-            build = Build(source, machine, inline and not headers, str(problem.overrides or ""))
-            candidate = Candidate(source, held.enter_context(build.use()), headers, Provisions.of(problem, settings))
+            build = Build(source, machine, inline and not headers, f"{problem.overrides or ''}{'lines' * line_info}")
+            provisions = replace(Provisions.of(problem, settings), line_info=line_info)
+            candidate = Candidate(source, held.enter_context(build.use()), headers, provisions)
             cached = any(candidate.build.iterdir())
             if not cached and languages and precompile:
                 with self._scheduler.building(precompile.at_once):

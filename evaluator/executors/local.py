@@ -28,7 +28,7 @@ from evaluator.settings import Settings
 from evaluator.source import tunables
 from evaluator.source.static import backend_of, check_source, languages_of
 from evaluator.text import normalise
-from evaluator.verdict import CompileReport, TuningResult, Verdict
+from evaluator.verdict import CompileReport, Stretch, TuningResult, Verdict
 
 logger = logging.getLogger("fusewright")
 
@@ -109,12 +109,11 @@ class Evaluator(Venue):
         return without_values(verdict) if settings.hide_values else verdict
 
     def counters(self, problem: Problem, source: str, settings: Settings) -> dict[str, dict[str, float]]:
-        if not self._has_tool("ncu", settings):
-            return {}
-        try:
-            return self._hand_over(problem, source, settings, False, _asking("counters"), lambda _: True)
-        except Failure:
-            return {}
+        return self._profile("counters", problem, source, settings)
+
+    def stretches(self, problem: Problem, source: str, settings: Settings) -> dict[str, list[Stretch]]:
+        found = self._profile("stretches", problem, source, settings)
+        return {name: list(map(Stretch.model_validate, each)) for name, each in found.items()}
 
     def check(
         self, problem: Problem, source: str, settings: Settings, architecture: str | None = None
@@ -129,6 +128,14 @@ class Evaluator(Venue):
             script = self.run_job("evaluator.judge.outline:outline", problem=problem, settings=settings)
             here = self._spawner, self._scheduler, self.machine("cpu"), settings
             return CompileCheck(*here, target or Architecture(90), Provisions.of(problem, settings), script).run(source)
+
+    def _profile(self, method: str, problem: Problem, source: str, settings: Settings) -> dict[str, Any]:
+        if not self._has_tool("ncu", settings):
+            return {}
+        try:
+            return self._hand_over(problem, source, settings, False, _asking(method), lambda _: True, line_info=True)
+        except Failure:
+            return {}
 
     def _has_tool(self, name: str, settings: Settings) -> bool:
         machine = self.machine(settings.device)
@@ -171,6 +178,7 @@ class Evaluator(Venue):
         ask: Callable[[Worker, Candidate], Any],
         is_sound: Callable[[Any], bool],
         one_of_many: bool = False,
+        line_info: bool = False,
     ) -> Any:
         """Build, then ask a judge. `is_sound` tells from the answer whether the build can be used again."""
         settings, ticket = self.resolve(settings), object()
@@ -182,7 +190,7 @@ class Evaluator(Venue):
             with ExitStack() as held:
                 held.enter_context(self._progress.step(f"building a candidate for {problem.name}"))
                 building = self._builder.build(
-                    source, problem, settings, machine, stock, precompile if queued else None
+                    source, problem, settings, machine, stock, precompile if queued else None, line_info
                 )
                 candidate, mark_sound = held.enter_context(building)
                 answer = ask(held.enter_context(self._judge(problem, settings)), candidate)

@@ -12,7 +12,7 @@ from evaluator.languages import LANGUAGES
 from evaluator.problem import Problem
 from evaluator.process.background import in_background
 from evaluator.settings import Settings
-from evaluator.verdict import Backend, Verdict
+from evaluator.verdict import Backend, Stretch, Verdict
 
 _Self = TypeVar("_Self", bound="Venue")
 _MOST_IN_FLIGHT = 128  # each holds a few file descriptors
@@ -53,6 +53,10 @@ class Venue(ABC):
     @abstractmethod
     def counters(self, problem: Problem, source: str, settings: Settings) -> dict[str, dict[str, float]]:
         """How busy each of a verified candidate's kernels keeps the GPU's units. Empty without Nsight Compute."""
+
+    def stretches(self, problem: Problem, source: str, settings: Settings) -> dict[str, list[Stretch]]:
+        """Where in their code a verified candidate's kernels spend their time. Empty without Nsight Compute."""
+        return {}
 
     def resolve(self, settings: Settings) -> Settings:
         """The same settings, with the devices that `auto` or `cuda` stands for."""

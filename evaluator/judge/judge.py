@@ -17,7 +17,7 @@ from evaluator.device import policy
 from evaluator.device.selection import load_libraries, open_device
 from evaluator.errors import Failure, FusewrightError, ProblemError
 from evaluator.facts import Description, Machine, TensorInfo
-from evaluator.judge import tools
+from evaluator.judge import sampling, tools
 from evaluator.judge.axis_checks import stated_size
 from evaluator.judge.baselines import KERNELS_LISTED, Baselines
 from evaluator.judge.checks import StrictChecks, verify_as_kernelbench
@@ -39,7 +39,7 @@ from evaluator.process.spawner import Spawner
 from evaluator.runner.messages import WeightInfo
 from evaluator.runner.step import leaf_name
 from evaluator.settings import Settings
-from evaluator.verdict import KernelTime, Verdict
+from evaluator.verdict import KernelTime, Stretch, Verdict
 
 _DISTURBED = {"gpu_in_use": "another program was using the GPU, so the times may be wrong"}
 
@@ -143,6 +143,12 @@ class Judge:
         return verdict.model_copy(update={"memcheck": "passed", "sizes": marked})
 
     def counters(self, candidate: Candidate) -> dict[str, dict[str, float]]:
+        return tools.counters(self._under_profiler(tools.COUNTING, candidate))
+
+    def stretches(self, candidate: Candidate) -> dict[str, list[Stretch]]:
+        return sampling.stretches(self._under_profiler(sampling.SAMPLER, candidate))
+
+    def _under_profiler(self, tool: list[str], candidate: Candidate) -> str:
         def warm_up(runner: RunnerHandle) -> None:
             runner.call(self._reference.draw(new_seed()), new_seed())
 
@@ -152,7 +158,7 @@ class Judge:
             runner.worker.finish()
 
         report_progress("running Nsight Compute")
-        return tools.counters(self._under_tool(tools.NSIGHT_COMPUTE, candidate, warm_up, count)[0])
+        return self._under_tool(tool, candidate, warm_up, count)[0]
 
     def _under_tool(self, tool: list[str], candidate: Candidate, call: _Step, then: _Step) -> tuple[str, str]:
         """Run a verified candidate. Returns the log, and any trouble, for which the tool may be to blame."""

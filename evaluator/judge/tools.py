@@ -28,8 +28,8 @@ _COUNTERS = {
 NSIGHT_COMPUTE = [
     *("ncu", "--csv", "--clock-control=none", "--profile-from-start=off", "--launch-count=8"),
     "--target-processes=application-only",
-    f"--metrics={','.join(_COUNTERS)}",
 ]
+COUNTING = [*NSIGHT_COMPUTE, f"--metrics={','.join(_COUNTERS)}"]
 
 
 def bad_access(log: str) -> str:

@@ -30,11 +30,12 @@ _IMPORT_SECONDS = 20.0  # for importing libraries, which counts as building and 
 
 @dataclass(frozen=True)
 class Provisions:
-    """What a candidate gets from its problem."""
+    """What a candidate finds in its worker."""
 
     preamble: str = ""  # makes the problem's own modules importable
     pretrained: Pretrained = field(default_factory=Pretrained)
     problem_source: str = ""  # KernelBench runs a candidate among the problem's globals
+    line_info: bool = False  # for a profiler; what is judged is built as its users will build it
 
     @classmethod
     def of(cls, problem: Problem, settings: Settings) -> "Provisions":

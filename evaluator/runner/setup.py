@@ -41,6 +41,8 @@ def enter_sandbox(grants: Grants, machine: Machine, build: Path, scratch: Path, 
         CUDA_CACHE_PATH=str(build / "cuda"),
         HF_HUB_OFFLINE="1",
     )
+    if provisions.line_info:
+        os.environ["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo"
     if grants.gpu:
         digits = machine.architecture.removeprefix("sm_")
         os.environ["TORCH_CUDA_ARCH_LIST"] = f"{digits[:-1]}.{digits[-1]}"

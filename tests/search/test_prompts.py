@@ -1,11 +1,15 @@
 """The prompt's content, and its worked examples."""
 
+import csv
+import io
+import json
 import re
 import runpy
 import subprocess
 
 import pytest
 import torch
+from pydantic_core import to_json
 from sources import CPU, GPU, Task
 
 from agent.options import load_options
@@ -14,7 +18,7 @@ from agent.search.prompts import tokens_in
 from agent.search.session import Session
 from agent.store import bundled
 from evaluator import Problem
-from evaluator.judge import tools
+from evaluator.judge import sampling, tools
 
 EXAMPLES = bundled.PROMPTS / "examples"
 TASK = Task("return self.norm(x).relu()", "torch.rand(4, 8, 5)", "self.norm = nn.GroupNorm(2, 8)")
@@ -124,6 +128,38 @@ def test_a_small_budget_drops_the_example_but_not_the_problem(evaluator, tmp_pat
     assert tokens_in(prompt) <= 1500 and "worked example" not in prompt and TASK.problem.text.strip() in prompt
 
 
+def prompt_with(session, monkeypatch, **look):
+    """The tools themselves need a GPU."""
+    monkeypatch.setattr("agent.search.prompts.closer_look", lambda *_: json.loads(to_json(look)))
+    return manual.next_prompt(session)
+
+
+def test_samples_reach_the_prompt_in_the_order_of_the_code(evaluator, tmp_path, monkeypatch):
+    columns = ["# Samples", "Instructions Executed", "stall_barrier", "stall_mio", "stall_mio (Not Issued)"]
+    rows = [
+        ["Function Name", "scale<1, 2>"],
+        ["Line No", "Source", "Address", "Source", *columns, "L1 Wavefronts Shared Excessive", "L1 Wavefronts Shared"],
+        [3, 'asm("bar.sync 1;");', "-", "-", 960, 8, 960, 0, 0, 0, 0],
+        ["", "", "0x10", "  BAR.SYNC 0x1", 600, 4, 600, 0, 0, 0, 0],
+        ["", "", "...", "...", *"-" * 7],
+        ["", "", "0x60", "  BAR.SYNC 0x1", 360, 4, 360, 0, 0, 0, 0],
+        [9, "tile[i][0] = x;", "-", "-", 40, 256, 0, 40, 40, 120, 160],
+        *(["", "", f"0x{n}0", "@!P0 STS.64 [R2], R4", 10, 64, 0, 10, 10, 30, 40] for n in range(2, 6)),
+    ]
+    csv.writer(log := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(rows)
+    session = session_in(evaluator, tmp_path)
+    manual.submit(session, [TASK.candidate()], lambda *_: None)
+    warning = "ptxas info : (C7512) Potential Performance Loss: wgmma.mma_async instructions are serialized"
+    prompt = prompt_with(session, monkeypatch, stretches=sampling.stretches(log.getvalue()), warnings=[warning])
+    assert "The compiler warns: wgmma.mma_async instructions are serialized\n" in prompt
+    assert prompt.partition("`scale<1, 2>`:\n")[2].splitlines()[:3] == [
+        '- 60.0% (barrier 100) in 1 BAR, run 4 times: `asm("bar.sync 1;");`',
+        "- 4.0% (mio 100) in 4 instructions with 4 STS, run 64 times; its bank conflicts are 75% of the kernel's "
+        "shared memory traffic: `tile[i][0] = x;`",
+        '- 36.0% (barrier 100) in 1 BAR, run 4 times: `asm("bar.sync 1;");`',
+    ]
+
+
 def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypatch):
     log = (
         '==PROF== Connected\n"ID","Kernel Name","Metric Name","Metric Unit","Metric Value"\n'
@@ -133,8 +169,7 @@ def test_nsight_computes_counters_reach_the_prompt(evaluator, tmp_path, monkeypa
     )
     session = session_in(evaluator, tmp_path)
     manual.submit(session, [TASK.candidate()], lambda *_: None)
-    monkeypatch.setattr(session, "counters", lambda _: tools.counters(log))  # the tool itself needs a GPU
-    prompt = manual.next_prompt(session)
+    prompt = prompt_with(session, monkeypatch, counters=tools.counters(log))
     assert "- `scale<1, 2>`: DRAM 82, stall barrier 41\n  It is bound by DRAM" in prompt
     assert "Warps spend 41% of their cycles waiting at barriers" in prompt
 

@@ -13,7 +13,7 @@ from evaluator.executors.venue import Venue
 from evaluator.facts import Description, Machine
 from evaluator.problem import Problem
 from evaluator.settings import Settings
-from evaluator.verdict import Verdict
+from evaluator.verdict import Stretch, Verdict
 
 T = TypeVar("T")
 
@@ -60,6 +60,10 @@ class Cluster(Venue):
     def counters(self, problem: Problem, source: str, settings: Settings) -> dict[str, dict[str, float]]:
         found = self._send("counters", problem=problem, source=source, settings=settings)
         return _validated(dict[str, dict[str, float]], found)
+
+    def stretches(self, problem: Problem, source: str, settings: Settings) -> dict[str, list[Stretch]]:
+        found = self._send("stretches", problem=problem, source=source, settings=settings)
+        return _validated(dict[str, list[Stretch]], found)
 
     def _send(self, method: str, /, **arguments: Any) -> Any:
         return self._relay.call("send", {"method": method, "arguments": arguments})
