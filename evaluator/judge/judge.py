@@ -4,7 +4,7 @@ import base64
 import math
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from evaluator.device import policy
+from evaluator.device.gpu_lock import GpuLock
 from evaluator.device.selection import load_libraries, open_device
 from evaluator.errors import Failure, FusewrightError, ProblemError
 from evaluator.facts import Description, Machine, TensorInfo
@@ -153,9 +154,12 @@ class Judge:
             runner.call(self._reference.draw(new_seed()), new_seed())
 
         def count(runner: RunnerHandle) -> None:
-            with self._device.hold("exclusive"):
-                runner.tell("call_for_profiler", inputs=self._fresh_slots(), seed=0)
-            runner.worker.finish()
+            # The driver serves one profiler at a time, and this one holds on until its process ends.
+            with closing(GpuLock(f"profiler-{self._device.identity}")) as turn:
+                turn.claim("exclusive")
+                with self._device.hold("exclusive"):
+                    runner.tell("call_for_profiler", inputs=self._fresh_slots(), seed=0)
+                runner.worker.finish()
 
         report_progress("running Nsight Compute")
         return self._under_tool(tool, candidate, warm_up, count)[0]

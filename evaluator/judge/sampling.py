@@ -72,12 +72,13 @@ def _describe(part: list[_Instruction], whole: Counter[str]) -> Stretch:
     for instruction in part:
         lines[instruction.line] += instruction.samples
     stalls = Counter({key[6:]: count for key, count in own.items() if key.startswith("stall_") and " " not in key})
+    stalls["wgmma or other"] = own["# Samples"] - stalls.total()  # the page has no column for that wait
     return Stretch(
         percent=100 * own["# Samples"] / whole["# Samples"],
         instructions=len(part),
         opcodes=dict(Counter(instruction.opcode for instruction in part).most_common(4)),
         runs=max(instruction.counts["Instructions Executed"] for instruction in part),
-        stalls={reason: 100 * count / own["# Samples"] for reason, count in stalls.most_common(2)},
+        stalls={reason: 100 * count / own["# Samples"] for reason, count in (+stalls).most_common(2)},
         bank_conflicts=100 * own["L1 Wavefronts Shared Excessive"] / max(1, whole["L1 Wavefronts Shared"]),
         line=lines.most_common(1)[0][0][:140],
     )

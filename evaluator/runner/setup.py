@@ -13,6 +13,7 @@ from evaluator.process.access import PACKAGE
 from evaluator.process.candidate import Provisions
 from evaluator.process.pretrained import CACHE_SETTINGS
 from evaluator.process.sandbox import Grants, confine
+from evaluator.runner.line_info import keep_lines
 
 
 def start_cuda(device: str) -> None:
@@ -42,7 +43,7 @@ def enter_sandbox(grants: Grants, machine: Machine, build: Path, scratch: Path, 
         HF_HUB_OFFLINE="1",
     )
     if provisions.line_info:
-        os.environ["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo"
+        keep_lines(build)
     if grants.gpu:
         digits = machine.architecture.removeprefix("sm_")
         os.environ["TORCH_CUDA_ARCH_LIST"] = f"{digits[:-1]}.{digits[-1]}"
