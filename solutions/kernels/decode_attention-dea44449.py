@@ -1,9 +1,9 @@
 """Three launches: the norm, projections, rotation and cache update; attention; the output projection and residual.
 
 Decoding is bound by reading the weights, so the aim is that memory never rests. A block copies one tile of 16 rows
-into shared memory, and only then waits for the kernel before it (programmatic dependent launch). So the next kernels'
-tiles arrive while this one's sums are finished. Long rows are split over a cluster. The sequences are the 8 columns of
-a tensor core product, which also gives the norm's sum of squares; its factor is applied to the results.
+into shared memory and registers, and only then waits for the kernel before it (programmatic dependent launch). So the
+next kernels' tiles arrive while this one's sums are finished. Long rows are split over a cluster. The sequences are the
+8 columns of a tensor core product, which also gives the norm's sum of squares; its factor is applied to the results.
 Attention reads only those entries of the cache that the mask lets through.
 """
 
@@ -33,10 +33,10 @@ DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE uint32_t shared_address(const void* p) { return (uint32_t)__cvta_generic_to_shared(p); }
 
-DEVICE void barrier_init(uint32_t barrier, int count) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+DEVICE void barrier_init(uint32_t barrier) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
 }
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void barrier_expect(uint32_t barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -83,21 +83,38 @@ cudaError_t launch(void (*kernel)(Arguments...), dim3 grid, int threads, unsigne
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-constexpr int SPAN = 1024;  // of a tile, along its rows
-constexpr int AHEAD = 100;  // what waits in L2, as a percentage of what waits in shared memory
-
 // A job has the length K of its matrix's rows, says which 16 rows make a tile, and finishes rows r and r + 8 together.
+// A block takes up to SPAN of their columns. If the job HOLDS, a quarter of those wait in registers.
 template <class Job>
 struct Plan {
-    static constexpr int UNITS = Job::K / 32, PARTS = clamped(ceil_div(Job::K, SPAN), 1, 8);
+    static constexpr int UNITS = Job::K / 32, PARTS = clamped(ceil_div(Job::K, Job::SPAN), 1, 8);
     static constexpr int SHARE = ceil_div(UNITS, PARTS), WARPS = clamped(ceil_div(SHARE, 8), 2, 8);
-    static constexpr int STEPS = ceil_div(SHARE, WARPS), ROWS = 16 + Job::NORMS;
-    static constexpr int PITCH = (SHARE | 1) * 64;  // odd, so that two rows cover all banks
-    static constexpr int BYTES = ROWS * PITCH + (SHARE < 4) * 2048;
+    static constexpr int HELD = Job::HOLDS ? SHARE / 4 / WARPS : 0, STAGED = SHARE - WARPS * HELD;
+    static constexpr int PITCH = (STAGED | 1) * 64,
+                         INPUT_PITCH = (SHARE | 1) * 64;  // odd, so that two rows cover all banks
+    static constexpr int BYTES = 16 * PITCH + Job::NORMS * SHARE * 64;
+    static constexpr int BYTES_A_ROW = INPUT_PITCH + (WARPS + PARTS - 1) * 128;
     static_assert(Job::K % 32 == 0, "widths must be multiples of 32");
 };
 
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+DEVICE void copy_once(char* to, const bf16* from, int bytes, uint32_t barrier, uint64_t policy) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+        : "memory");
+}
+DEVICE uint4 load_once(const bf16* from, uint64_t policy) {
+    uint4 x;
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "l"(from), "l"(policy)
+                 : "memory");
+    return x;
+}
 
 // x * scale as a rounded product, and what the rounding lost.
 DEVICE void scale_exactly(uint32_t x, uint32_t scale, uint32_t& product, uint32_t& rest) {
@@ -117,103 +134,109 @@ DEVICE void send(float4 x, float4* to, uint32_t barrier, int rank) {
 
 DEVICE void add_to(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z; }
 
+// `wave` is the number of blocks that fit on the GPU at once.
 template <class Job>
-__global__ void __launch_bounds__(Plan<Job>::WARPS * 32,
-                                  Plan<Job>::STEPS > 8 ? 1 : (Job::FEEDS_ATTENTION ? 24 : 28) / Plan<Job>::WARPS)
+__global__ void __launch_bounds__(Plan<Job>::WARPS * 32, (Job::HOLDS ? 32 : 48) / Plan<Job>::WARPS)
     project(Job job, const bf16* x, int rows, int wave) {
     using P = Plan<Job>;
     extern __shared__ __align__(128) char tile[];
-    __shared__ uint64_t barriers[2];
+    __shared__ uint64_t barriers[5];  // one for each quarter of the tile's rows, and one for the cluster's sums
+    char *scales = tile + 16 * P::PITCH, *inputs = tile + P::BYTES;
+    float4* partial = (float4*)(inputs + rows * P::INPUT_PITCH);
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
     const int number = blockIdx.x / P::PARTS, part = blockIdx.x % P::PARTS;
     const int first = part * P::SHARE * 32;
     const int units = P::UNITS % P::PARTS ? min(P::SHARE, P::UNITS - part * P::SHARE) : P::SHARE;
-    const uint32_t barrier = shared_address(barriers), received = barrier + 8;
+    const int staged = units - P::WARPS * P::HELD, held = staged + warp * P::HELD;
+    const uint32_t barrier = shared_address(barriers), received = barrier + 32;
+    uint64_t once;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
 
     if (!Job::FEEDS_ATTENTION) start_next_kernel();
-    if (warp == 0) {
-        if (lane == 0) {
-            barrier_init(barrier, 1);
-            barrier_expect(barrier, P::ROWS * units * 64);
-            if (P::PARTS > 1 && part == 0)
-                barrier_init(received, 1), barrier_expect(received, (P::PARTS - 1) * rows * 128);
-        }
-        __syncwarp();
-        if (lane < 16) {
-            uint64_t once;
-            asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], "
-                         "%2, [%3], %4;" ::"r"(shared_address(tile + lane * P::PITCH)),
-                         "l"(job.row(number, lane) + first), "r"(units * 64), "r"(barrier), "l"(once)
-                         : "memory");
-        }
+    if (threadIdx.x == 0) {
+        for (int i = 0; i < 5; i++) barrier_init(barrier + 8 * i);
+        publish_barriers();
+        for (int i = 0; i < 4; i++) barrier_expect(barrier + 8 * i, (4 * staged + (i == 0) * Job::NORMS * units) * 64);
+        if (P::PARTS > 1 && part == 0) barrier_expect(received, (P::PARTS - 1) * rows * 128);
         if constexpr (Job::NORMS)
-            if (lane == 0)
-                asm volatile(
-                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                        shared_address(tile + 16 * P::PITCH)),
-                    "l"(job.scale + first), "r"(units * 64), "r"(barrier)
-                    : "memory");
+            asm volatile(
+                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                    shared_address(scales)),
+                "l"(job.scale + first), "r"(units * 64), "r"(barrier)
+                : "memory");
     }
     __syncthreads();
-    if (P::PARTS > 1) cluster_sync();
-    // The first wave of tiles may have long to wait. So that memory stays busy, they then call later ones into L2.
-    const int later = min(Job::TILES - wave, 2 * wave), callers = min(later, wave * AHEAD / 100),
-              caller = number - (wave - callers);
-    if (warp == 0 && lane < 16 && caller >= 0 && caller < callers) {
-        barrier_wait(barrier, 0);
-        const bf16* row = job.row(wave + caller * later / callers, lane) + first;
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(units * 64));
+    if (P::PARTS > 1) cluster_arrive();
+    uint4 top[P::HELD + 1], bottom[P::HELD + 1];
+    const bf16 *upper = job.row(number, g) + first + held * 32 + t * 8,
+               *lower = job.row(number, g + 8) + first + held * 32 + t * 8;
+#pragma unroll
+    for (int quarter = 0; quarter < 4; quarter++) {
+        if (const int r = 4 * quarter + threadIdx.x; threadIdx.x < 4)
+            copy_once(tile + r * P::PITCH, job.row(number, r) + first, staged * 64, barrier + 8 * quarter, once);
+        __syncwarp();
+#pragma unroll
+        for (int step = quarter * P::HELD / 4; step < (quarter + 1) * P::HELD / 4; step++)
+            top[step] = load_once(upper + step * 32, once), bottom[step] = load_once(lower + step * 32, once);
+        if (quarter < 3 && Job::pauses_after(quarter, blockIdx.x < wave)) barrier_wait(barrier + 8 * quarter, 0);
     }
-    __syncwarp();
+    if (P::PARTS > 1) cluster_wait();
     wait_for_previous_kernel();
     if (Job::FEEDS_ATTENTION) start_next_kernel();  // only now, so that it can trust all but this kernel's results
 
-    uint4 inputs[P::STEPS] = {};
-#pragma unroll
-    for (int step = 0; step < P::STEPS; step++)
-        if (const int unit = warp + step * P::WARPS; g < rows && unit < units)
-            inputs[step] = *(const uint4*)(x + g * Job::K + first + unit * 32 + t * 8);
+    for (int i = threadIdx.x; i < rows * units * 4; i += P::WARPS * 32) {
+        const int row = i / (units * 4), piece = i % (units * 4);
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
+                         shared_address(inputs + row * P::INPUT_PITCH + piece * 16)),
+                     "l"(x + row * Job::K + first + piece * 8)
+                     : "memory");
+    }
     const int r = threadIdx.x % 8, sequence = threadIdx.x / 8;
     const bool finishes = sequence < rows;
     typename Job::Extra extra = {};
     if (finishes && part == 0) extra = job.fetch(number, r, sequence);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+    for (int quarter = 0; quarter < 4; quarter++) barrier_wait(barrier + 8 * quarter, 0);
 
-    barrier_wait(barrier, 0);
     float sums[4] = {}, rests[4] = {}, squares[4] = {};
-#pragma unroll
-    for (int step = 0; step < P::STEPS; step++) {
-        const int unit = warp + step * P::WARPS;
-        if (unit >= units) break;
-        const char* column = tile + unit * 64 + t * 16;
-        const uint4 top = *(const uint4*)(column + g * P::PITCH), bottom = *(const uint4*)(column + (g + 8) * P::PITCH);
-        uint4 input = inputs[step];
+    const char* own = inputs + min(g, rows - 1) * P::INPUT_PITCH + t * 16;
+    const auto multiply = [&](int unit, uint4 top, uint4 bottom) {
+        const uint4 raw = *(const uint4*)(own + unit * 64);
+        uint4 input = raw;
         if constexpr (Job::NORMS) {
-            mma32(squares, input, uint4{}, input);
-            const uint4 scale = *(const uint4*)(column + 16 * P::PITCH);
+            mma32(squares, raw, uint4{}, raw);
+            const uint4 scale = *(const uint4*)(scales + unit * 64 + t * 16);
             uint4 rest;
-            scale_exactly(inputs[step].x, scale.x, input.x, rest.x);
-            scale_exactly(inputs[step].y, scale.y, input.y, rest.y);
-            scale_exactly(inputs[step].z, scale.z, input.z, rest.z);
-            scale_exactly(inputs[step].w, scale.w, input.w, rest.w);
+            scale_exactly(raw.x, scale.x, input.x, rest.x);
+            scale_exactly(raw.y, scale.y, input.y, rest.y);
+            scale_exactly(raw.z, scale.z, input.z, rest.z);
+            scale_exactly(raw.w, scale.w, input.w, rest.w);
             if (Job::FEEDS_ATTENTION) mma32(rests, top, bottom, rest);  // a softmax magnifies errors
         }
         mma32(sums, top, bottom, input);
+    };
+#pragma unroll
+    for (int step = 0; step < P::HELD; step++) multiply(held + step, top[step], bottom[step]);
+#pragma unroll
+    for (int step = 0; step < ceil_div(P::STAGED, P::WARPS); step++) {
+        const int unit = warp + step * P::WARPS;
+        if (P::UNITS % (P::PARTS * P::WARPS) && unit >= staged) break;
+        const char* column = tile + unit * 64 + t * 16;
+        multiply(unit, *(const uint4*)(column + g * P::PITCH), *(const uint4*)(column + (g + 8) * P::PITCH));
     }
-
-    __syncthreads();
-    float4* partial = (float4*)tile;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         const float square = __shfl_sync(~0u, squares[i], 9 * t + 4 * i);  // from the diagonal
-        partial[warp * 64 + (2 * t + i) * 8 + g] = {sums[i] + rests[i], sums[i + 2] + rests[i + 2], square, 0};
+        if (2 * t + i < rows)
+            partial[(warp * rows + 2 * t + i) * 8 + g] = {sums[i] + rests[i], sums[i + 2] + rests[i + 2], square, 0};
     }
     __syncthreads();
     if (!finishes) return;
     float4 total = {};
-    for (int each = 0; each < P::WARPS; each++) add_to(total, partial[each * 64 + threadIdx.x]);
+    for (int each = 0; each < P::WARPS; each++) add_to(total, partial[each * rows * 8 + threadIdx.x]);
     if constexpr (P::PARTS > 1) {
-        float4* inbox = (float4*)(tile + P::BYTES) + threadIdx.x;
+        float4* inbox = partial + P::WARPS * rows * 8 + threadIdx.x;
         if (part) return send(total, inbox + (part - 1) * rows * 8, received, 0);
         barrier_wait(received, 0);
         for (int each = 0; each < P::PARTS - 1; each++) add_to(total, inbox[each * rows * 8]);
@@ -225,14 +248,16 @@ __global__ void __launch_bounds__(Plan<Job>::WARPS * 32,
 template <class Job>
 cudaError_t run(Job job, const bf16* x, int rows, cudaStream_t stream) {
     using P = Plan<Job>;
-    const int bytes = P::BYTES + (P::PARTS - 1) * rows * 128;
-    const int wave = count_of_sms() * clamped(228 * 1024 / (bytes + 1280), 1, 28 / P::WARPS) / P::PARTS;
+    const int bytes = P::BYTES + rows * P::BYTES_A_ROW;
+    const int wave = count_of_sms() * clamped(228 * 1024 / (bytes + 1280), 1, 48 / P::WARPS);
     return launch(project<Job>, Job::TILES * P::PARTS, P::WARPS * 32, P::PARTS, bytes, stream, job, x, rows, wave);
 }
 
-template <int LENGTH>
+template <int LENGTH, int COLUMNS>
 struct AddToResidual {
     static constexpr int K = LENGTH, TILES = WIDTH / 16, NORMS = 0, FEEDS_ATTENTION = 0;
+    static constexpr int SPAN = COLUMNS, HOLDS = 1;
+    static DEVICE bool pauses_after(int, bool) { return false; }
     struct Extra {
         bf16 top, bottom;
     };
@@ -284,6 +309,8 @@ static_assert(GROUP <= 8 && HEAD_SIZE % 32 == 0 && HEAD_SIZE <= 128, "unsupporte
 // A tile is eight pairs of the features that rotate together.
 struct QueryKeyValue {
     static constexpr int K = WIDTH, TILES = (HEADS + 2 * KV_HEADS) * HEAD_SIZE / 16, NORMS = 1, FEEDS_ATTENTION = 1;
+    static constexpr int SPAN = 2048, HOLDS = 1;
+    static DEVICE bool pauses_after(int, bool) { return false; }
     struct Extra {
         bf16 cos[2], sin[2], bias[2];
         int64_t place;
@@ -359,7 +386,8 @@ __global__ void __launch_bounds__(128, BLOCKS > 2 ? 2 : 3)
     mask += blockIdx.z * capacity;
 
     start_next_kernel();
-    if (threadIdx.x == 0) barrier_init(received, 1), barrier_expect(received, sizeof(inbox) + sizeof(statistics));
+    if (threadIdx.x == 0)
+        barrier_init(received), publish_barriers(), barrier_expect(received, sizeof(inbox) + sizeof(statistics));
     const auto seen_from = [&](int start) { return __ballot_sync(~0u, start + lane < capacity && mask[start + lane]); };
     uint4 key[4][BLOCKS] = {};
     uint2 value[8][BLOCKS] = {};
@@ -390,7 +418,7 @@ __global__ void __launch_bounds__(128, BLOCKS > 2 ? 2 : 3)
                 asm volatile("prefetch.global.L2 [%0];" ::"l"(values + entry * HEAD_SIZE + i));
             }
     __syncthreads();
-    cluster_sync();
+    cluster_arrive(), cluster_wait();
     wait_for_previous_kernel();
 
     float4 wide[BLOCKS][2] = {};
@@ -497,7 +525,7 @@ extern "C" int forward(bf16** tensors, int* sizes, cudaStream_t stream) {
                             stream, (const float*)queries, (const bf16*)keys, (const bf16*)values, job.filled,
                             (const uint8_t*)tensors[6], mixed, capacity))
         return error;
-    return run(AddToResidual<HEADS * HEAD_SIZE>{out_weight, x, out}, mixed, rows, stream);
+    return run(AddToResidual<HEADS * HEAD_SIZE, 512>{out_weight, x, out}, mixed, rows, stream);
 }
 """
 
