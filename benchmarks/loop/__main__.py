@@ -7,6 +7,7 @@ again. The loop's first turn is also one of the three first replies, so the two 
 
 import argparse
 import json
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -63,16 +64,17 @@ class Trial:
         return [self._path(name, "prompt.md") for name in waiting]
 
     def _final(self, session: Session) -> dict[str, Any]:
-        """Each side's best is timed again, together: the turns may have been judged on different machines."""
+        """Each side's fastest is timed again, together. The turns may have been judged on different machines, where
+        torch.compile's time varies more than a kernel's, so their speed-ups do not compare."""
         verdicts = {name: Verdict.model_validate_json(self._read(name, "verdict.json")) for name in _ALL}
-        best = {side: max(names, key=lambda name: _speedup(verdicts[name])) for side, names in SIDES.items()}
+        best = {side: min(names, key=lambda name: verdicts[name].time_ms or math.inf) for side, names in SIDES.items()}
         winners = sorted({name for name in best.values() if verdicts[name].verified})
         again = dict(zip(winners, session.evaluate([self._read(name, "py") for name in winners]), strict=True))
         return {
             side: {
                 "best": best[side],
                 "speedup": _speedup(again.get(best[side], verdicts[best[side]])),
-                "speedups": [_speedup(verdicts[name]) for name in names],
+                "times_ms": [verdicts[name].time_ms for name in names],
                 "failures": [verdicts[name].status for name in names if not verdicts[name].verified],
                 "prompt_tokens": sum(tokens_in(self._read(name, "prompt.md")) for name in names),
                 "reply_tokens": sum(tokens_in(self._read(name, "reply.md")) for name in names),
@@ -118,10 +120,11 @@ def say_results(results: dict[str, dict[str, Any]]) -> None:
     kept["geometric mean"] = [geometric_mean(column) for column in zip(*kept.values(), strict=True)]
     rows = []
     for name, (first, loop) in kept.items():
-        each: list[list[float]] = [results[name][side]["speedups"] if name in results else [] for side in SIDES]
-        tries = [", ".join(f"{speedup:.2f}" if speedup else "failed" for speedup in side) for side in each]
+        each: list[list[float]] = [results[name][side]["times_ms"] if name in results else [] for side in SIDES]
+        tries = [", ".join(f"{1000 * ms:.1f}" if ms else "failed" for ms in side) for side in each]
         rows.append([name, *tries, f"{first:.2f}", f"{loop:.2f}", f"{loop / first:.2f}"])
-    say_table(["problem", "first replies", "turns", "best first reply", "loop", "the loop's gain"], rows, "markdown")
+    header = ["problem", "first replies, µs", "turns, µs", "best first reply", "loop", "the loop's gain"]
+    say_table(header, rows, "markdown")
     for side in SIDES:
         sides = [result[side] for result in results.values()]
         prompts, replies = (sum(each[key] for each in sides) for key in ("prompt_tokens", "reply_tokens"))

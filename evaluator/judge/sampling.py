@@ -41,7 +41,7 @@ def _kernels(log: str) -> dict[str, dict[int, _Instruction]]:
     """The page lists each file's lines, with each line's instructions below it."""
     kernels: dict[str, dict[int, _Instruction]] = {}
     name, line, columns = "", "", list[str]()
-    for record in log.split("\n"):  # not with `csv`, where a stray quote in the source would swallow later records
+    for record in log.split("\n"):  # it is no true CSV, since quotes in the source are not escaped
         match row := record.strip()[1:-1].split('","'):
             case ["Function Name", function]:
                 name = function[:90]
@@ -51,7 +51,7 @@ def _kernels(log: str) -> dict[str, dict[int, _Instruction]]:
                 counts = Counter({key: int(cell) for key, cell in zip(columns, row, strict=False) if cell.isdecimal()})
                 kernels.setdefault(name, {}).setdefault(int(address, 16), _Instruction(text, line, counts))
             case [number, text, *_] if number.isdecimal():
-                line = text.strip().replace('""', '"')
+                line = text.strip()
     return kernels
 
 

@@ -1,7 +1,5 @@
 """The prompt's content, and its worked examples."""
 
-import csv
-import io
 import json
 import re
 import runpy
@@ -146,11 +144,11 @@ def test_samples_reach_the_prompt_in_the_order_of_the_code(evaluator, tmp_path, 
         [9, "tile[i][0] = x;", "-", "-", 40, 256, 0, 40, 40, 120, 160],
         *(["", "", f"0x{n}0", "@!P0 STS.64 [R2], R4", 10, 64, 0, 10, 10, 30, 40] for n in range(2, 6)),
     ]
-    csv.writer(log := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(rows)
+    log = "\n".join(",".join(f'"{cell}"' for cell in row) for row in rows)
     session = session_in(evaluator, tmp_path)
     manual.submit(session, [TASK.candidate()], lambda *_: None)
     warning = "ptxas info : (C7512) Potential Performance Loss: wgmma.mma_async instructions are serialized"
-    prompt = prompt_with(session, monkeypatch, stretches=sampling.stretches(log.getvalue()), warnings=[warning])
+    prompt = prompt_with(session, monkeypatch, stretches=sampling.stretches(log), warnings=[warning])
     assert "The compiler warns: wgmma.mma_async instructions are serialized\n" in prompt
     assert prompt.partition("`scale<1, 2>`:\n")[2].splitlines()[:3] == [
         '- 60.0% (barrier 100) in 1 BAR, run 4 times: `asm("bar.sync 1;");`',
