@@ -130,6 +130,9 @@ class CandidateWorker(Worker):
             raise Failure("crashed", f"The candidate started more than the limit of {limits.PROCESSES} processes.")
         if sum(map(_own_memory, [process, *children])) > self._memory_limit:
             raise Failure("crashed", f"Out of memory: over the limit of {self._memory_limit / limits.GIB:.1f} GiB.")
+        # A process that is forked while its parent is paused and resumed inherits only the first of the two signals.
+        if not self._wrapped and any(map(_is_stopped, children)):
+            self.resume()
         self._charge(self._compiling or any(map(_is_compiler, children)))
 
     def _charge(self, compiling: bool) -> None:
@@ -164,6 +167,12 @@ def _own_memory(process: psutil.Process) -> int:
         memory = process.memory_info()
         return memory.rss - memory.shared
     return 0
+
+
+def _is_stopped(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() == psutil.STATUS_STOPPED
+    return False
 
 
 def _is_compiler(process: psutil.Process) -> bool:

@@ -97,3 +97,8 @@ def test_a_missing_compiler_is_not_the_candidates_fault(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     with Evaluator() as fresh, pytest.raises(MachineError, match=r"Install g\+\+"):
         RELU.judge(fresh, top=native("#include <math.h>").replace('"c++ ', f'"{tmp_path}/absent '))
+
+
+def test_a_child_that_a_pause_has_left_stopped_goes_on(evaluator):
+    stopped = "import subprocess\nsubprocess.run(['sh', '-c', 'kill -STOP $$'], check=True)"
+    assert RELU.judge(evaluator, top=stopped).verified
