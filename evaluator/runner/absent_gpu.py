@@ -8,7 +8,6 @@ has built is not loaded, and each of its functions returns 0.
 import ctypes
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -23,6 +22,7 @@ from torch.utils import cpp_extension
 
 from evaluator.device.architectures import Architecture
 from evaluator.limits import GIB, MIB
+from evaluator.runner.nvcc_wrapper import wrap_nvcc
 
 _ALIGNED_ADDRESS = 2**32
 
@@ -98,20 +98,12 @@ class AbsentGpu:
             setattr(torch.cuda, name, lambda *_, _answer=answer, **__: _answer)
 
     def _patch_nvcc(self) -> None:
-        if not (nvcc := shutil.which("nvcc")):
-            return
         target, log = self._architecture.target, f"{shlex.quote(str(self._folder))}/nvcc-$$.log"
-        script = self._folder / "bin" / "nvcc"
-        script.parent.mkdir()
-        script.touch(0o755)  # the sandbox ignores chmod
-        script.write_text(
-            "#!/bin/sh\n"
-            f'for word; do shift; case "$word" in native | *=native) word="${{word%native}}{target}";; esac\n'
-            'set -- "$@" "$word"; done\n'
-            f'{shlex.quote(nvcc)} "$@" -Xptxas=-v 2> {log}; status=$?\n'
-            f"cat {log} >&2; exit $status\n"
+        wrap_nvcc(
+            self._folder / "bin",
+            for_each_word=f'case "$word" in native | *=native) word="${{word%native}}{target}";; esac',
+            then=f'"$nvcc" "$@" -Xptxas=-v 2> {log}; status=$?; cat {log} >&2; exit $status',
         )
-        os.environ["PATH"] = f"{script.parent}{os.pathsep}{os.environ['PATH']}"
 
     def _patch_libraries(self) -> None:
         def pretend(*_: Any) -> int:

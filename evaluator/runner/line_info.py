@@ -2,24 +2,20 @@
 
 import os
 import shlex
-import shutil
 from pathlib import Path
+
+from evaluator.runner.nvcc_wrapper import wrap_nvcc
 
 
 def keep_lines(build: Path) -> None:
     """Most candidates compile a temporary file, so nvcc gets a copy that is still there when the profiler looks."""
     os.environ["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo"
-    if not (nvcc := shutil.which("nvcc")):
-        return
-    script = build / "lines" / "nvcc"
-    script.parent.mkdir(exist_ok=True)
-    script.touch(0o755)  # the sandbox ignores chmod
-    script.write_text(
-        "#!/bin/sh\n"
-        'for word; do shift; case "$word" in *.cu)\n'
-        f'  copy=$(mktemp -d -p {shlex.quote(str(script.parent))})/${{word##*/}}; cp "$word" "$copy"\n'
+    folder = build / "lines"
+    wrap_nvcc(
+        folder,
+        for_each_word='case "$word" in *.cu)\n'
+        f'  copy=$(mktemp -d -p {shlex.quote(str(folder))})/${{word##*/}}; cp "$word" "$copy"\n'
         '  set -- "$@" -I "$(dirname "$word")"; word=$copy;;\n'
-        'esac; set -- "$@" "$word"; done\n'
-        f'exec {shlex.quote(nvcc)} "$@"\n'
+        "esac",
+        then='exec "$nvcc" "$@"',
     )
-    os.environ["PATH"] = f"{script.parent}{os.pathsep}{os.environ['PATH']}"
