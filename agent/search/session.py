@@ -107,15 +107,10 @@ class Session:
                 self._settle(run, attempt)
         run.emit(Activity(strand="judge"))
 
-    def counters(self, attempt: Attempt) -> dict[str, dict[str, float]]:
-        """Nsight Compute's, for a verified attempt."""
-        return (self.settings.on_gpu and self.measured(attempt, "counters", self.evaluator.counters)) or {}
-
     def measured(self, attempt: Attempt, name: str, measure: Callable[[Problem, str, Settings], object]) -> Any:
         """A closer look at a verified attempt, as JSON data. It takes a while, so it is kept with the attempt."""
         path = attempt.folder / f"{name}.json"
-        if not (self.options.counters and attempt.verdict and attempt.verdict.verified):
-            return None
+        assert attempt.verdict
         with self._measuring:
             if not path.exists():
                 found = measure(self.problem, tunables.fixed(attempt.read(), attempt.verdict.tuned), self.settings)

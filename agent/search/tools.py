@@ -80,15 +80,16 @@ def tools_for(session: Session, move: Move) -> list[Tool]:
 def closer_look(session: Session, attempt: Attempt) -> dict[str, Any]:
     """What the compiler and the profiler say of a verified attempt, by the names that the prompt uses."""
 
-    def remarks(problem: Problem, source: str, settings: Settings) -> list[str]:
-        report = check(problem, source, session.options, session.machine.architecture if settings.on_gpu else None)[0]
-        return report.loops + [warning for warning in report.warnings if "Performance Loss" in warning]
+    def loops(problem: Problem, source: str, _: Settings) -> list[str]:
+        return check(problem, source, session.options, None)[0].loops
 
+    venue, verdict = session.evaluator, attempt.verdict
+    if not (session.options.counters and verdict and verdict.verified):
+        return {}
     if not session.settings.on_gpu:
-        is_cpp = attempt.verdict and attempt.verdict.backend == "cpp"
-        return {"loops": session.measured(attempt, "loops", remarks)} if is_cpp else {}
+        return {"loops": session.measured(attempt, "loops", loops)} if verdict.backend == "cpp" else {}
     return {
-        "counters": session.counters(attempt),
-        "stretches": session.measured(attempt, "stretches", session.evaluator.stretches),
-        "warnings": session.measured(attempt, "warnings", remarks),
+        "counters": session.measured(attempt, "counters", venue.counters),
+        "stretches": session.measured(attempt, "stretches", venue.stretches),
+        "warnings": session.measured(attempt, "warnings", venue.performance_warnings),
     }

@@ -115,6 +115,11 @@ class Evaluator(Venue):
         found = self._profile("stretches", problem, source, settings)
         return {name: list(map(Stretch.model_validate, each)) for name, each in found.items()}
 
+    def performance_warnings(self, problem: Problem, source: str, settings: Settings) -> list[str]:
+        architecture = self.machine(settings.device).architecture if settings.on_gpu else None
+        warnings = self.check(problem, source, settings, architecture)[0].warnings
+        return [warning for warning in warnings if "Performance Loss" in warning]
+
     def check(
         self, problem: Problem, source: str, settings: Settings, architecture: str | None = None
     ) -> list[CompileReport]:

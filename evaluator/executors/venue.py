@@ -58,6 +58,10 @@ class Venue(ABC):
         """Where in their code a verified candidate's kernels spend their time. Empty without Nsight Compute."""
         return {}
 
+    def performance_warnings(self, problem: Problem, source: str, settings: Settings) -> list[str]:
+        """What ptxas says of a verified candidate's lost speed, such as that it has serialised `wgmma`."""
+        return []
+
     def resolve(self, settings: Settings) -> Settings:
         """The same settings, with the devices that `auto` or `cuda` stands for."""
         self.machine(settings.device)

@@ -57,3 +57,10 @@ def test_architectures_as_people_write_them():
     assert [parse_architecture(name).capability for name in ("sm_90a", "SM80", "8.6", "120")] == [90, 80, 86, 120]
     with pytest.raises(UsageError, match="like sm_80"):
         parse_architecture("hopper")
+
+
+def test_only_warnings_of_lost_performance_are_passed_on(evaluator, nvcc):
+    task = Task("return x + 1", "torch.rand(8)")
+    code = "#warning Performance Loss: slow\n#warning untidy\n__global__ void nothing() {}"
+    warnings = evaluator.performance_warnings(task.problem, task.candidate(top=native(code, "nvcc")), task.settings)
+    assert warnings and all("Performance Loss: slow" in warning for warning in warnings)

@@ -240,3 +240,14 @@ def test_a_similar_solution_is_chosen_by_graph_type_and_architecture(tmp_path, f
     submit(tmp_path, kernel(ms, "a relative"), **{"problem": other, "venue": ScriptedVenue(dtype="float16")} | stored)
     prompt = manual.next_prompt(session_in(tmp_path, ScriptedVenue(dtype="bfloat16"), MLP))
     assert ("# a relative" in prompt) == is_shown
+
+
+def test_the_compilers_warnings_come_from_where_the_kernel_was_built(tmp_path):
+    """With a cluster, this machine need not have a compiler."""
+
+    class Warns(ScriptedVenue):
+        def performance_warnings(self, problem, source, settings):
+            return ["ptxas info : Potential Performance Loss: said on the node"]
+
+    _, prompts, _ = search(tmp_path, kernel(5), NOTHING, venue=Warns())
+    assert "The compiler warns: said on the node" in prompts[-1]

@@ -65,6 +65,10 @@ class Cluster(Venue):
         found = self._send("stretches", problem=problem, source=source, settings=settings)
         return _validated(dict[str, list[Stretch]], found)
 
+    def performance_warnings(self, problem: Problem, source: str, settings: Settings) -> list[str]:
+        found = self._send("performance_warnings", problem=problem, source=source, settings=settings)
+        return _validated(list[str], found)
+
     def _send(self, method: str, /, **arguments: Any) -> Any:
         return self._relay.call("send", {"method": method, "arguments": arguments})
 
