@@ -7,6 +7,9 @@ from report_pages import HOPELESS, HOSTILE, OFFLINE, SHOWN, TASK, napping
 from agent.options import load_options
 from agent.search import manual
 from agent.search.session import Session
+from agent.store import bundled
+from agent.store.layout import folders_in
+from agent.store.solutions import load_solution
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +30,16 @@ def searched(evaluator, tmp_path_factory):
 @pytest.fixture
 def workspace(searched, tmp_path):
     return shutil.copytree(searched, tmp_path / "workspace")
+
+
+@pytest.fixture
+def only_gpu_solutions_bundled(tmp_path_factory, monkeypatch):
+    """A run in a checkout stores its kernels among the bundled ones, as the README's first command does."""
+    copy = shutil.copytree(bundled.SOLUTIONS, tmp_path_factory.mktemp("bundled") / "solutions", symlinks=True)
+    for folder in folders_in(copy, None):
+        if load_solution(folder).record.machine.device == "cpu":
+            shutil.rmtree(folder)
+    monkeypatch.setattr(bundled, "SOLUTIONS", copy)
 
 
 @pytest.fixture(scope="module")

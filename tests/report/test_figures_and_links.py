@@ -38,6 +38,7 @@ def store(workspace, name, ms, overrides=None, text=BLOCK.text, source=SOURCE, *
     return Solutions(workspace).add(record, source, problem, [])
 
 
+@pytest.mark.usefixtures("only_gpu_solutions_bundled")
 def test_a_tie_is_neither_a_win_nor_a_loss(page, tmp_path, capsys):
     for name, ms in {"ahead": 0.97, "behind": 1.03, "loses": 1.1, "wins": 0.9}.items():
         store(tmp_path, name, ms)
@@ -163,6 +164,7 @@ def test_axes_and_sampled_sizes_are_shown(page, tmp_path):
     expect(rows).to_contain_text(["8 its own kernels 0.5 2.00", "128 library calls"])
 
 
+@pytest.mark.usefixtures("only_gpu_solutions_bundled")
 def test_the_variants_of_a_problem_are_named_and_in_order(page, tmp_path):
     for overrides in ({"width": 1024}, {}, {"width": 192}, {"width": 192, "AXES.rows": "1..9"}):
         store(tmp_path, "block", 0.5, overrides)

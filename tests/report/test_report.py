@@ -47,6 +47,7 @@ def all_problems(page):
     return problems(page)
 
 
+@pytest.mark.usefixtures("only_gpu_solutions_bundled")
 def test_the_leaderboard_sorts_and_filters(page, workspace):
     visit(page, workspace)
     rows = Leaderboard(workspace).rows()
@@ -211,6 +212,7 @@ def test_damage_gets_one_warning_and_is_left_as_it_is(pattern, damage, message, 
         ({"set": ["size=3"]}, 0, 0),
     ],
 )
+@pytest.mark.usefixtures("only_gpu_solutions_bundled")
 def test_typed_options_narrow_the_page(given, contests, attempts, workspace, capsys):
     html = write(workspace, **given).read_text()
     told = json.loads(capsys.readouterr().out)
@@ -253,6 +255,7 @@ def test_a_faster_attempt_that_was_not_stored_is_explained(page, workspace):
     expect(page.get_by_role("tabpanel")).to_contain_text("within the noise")
 
 
+@pytest.mark.usefixtures("only_gpu_solutions_bundled")
 def test_a_large_workspace(page, workspace, monkeypatch):
     """More rows than are shown at once, and a line of descent that is deeper than Python's stack."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
